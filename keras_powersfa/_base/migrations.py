@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-PICKLE_FORMAT = 3
+PICKLE_FORMAT = 4
 # `Whitening` has at least six weights in every format. The second is `mean_remainder`.
 _MIN_WHITENING_WEIGHT_COUNT = 6
 _MEAN_REMAINDER_INDEX = 1
@@ -38,12 +38,14 @@ def migrate_format_1_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def complete_state(state: dict[str, Any]) -> None:
-    """Add the parameters and results that `state` lacks if it is from format 1 or 2."""
+    """Add the parameters and results that `state` lacks if it is from an earlier format."""
     if "n_neighbors" in state["parameters"]:  # `GraphPowerSFA` gave all nodes equal weight.
         state["parameters"].setdefault("normalize_degrees", False)
     results = state["fitted"]["results"] if state["fitted"] else {}
     if "timescales_" in results:
         results.setdefault("periods_", np.full(len(results["timescales_"]), np.nan))
+        for name in ("mean_", "components_", "patterns_"):
+            results.setdefault(name, None)
 
 
 def require_known_format(state: dict[str, Any], class_name: str) -> None:

@@ -21,6 +21,8 @@ class SlowTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
     """
 
     _output_dtype: ClassVar[str]
+    # The mask of the columns that were NaN in every row of `fit`.
+    _ignored_columns: np.ndarray | None = None
 
     def transform(self, X: Any) -> Any:
         """The features of each row, slowest first; a list of arrays for a list of recordings."""
@@ -29,7 +31,7 @@ class SlowTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
     def read_inputs(self, X: Any, times: Any = None, groups: Any = None) -> Recordings:
         """Validate `X`, and return the model's input for each of its rows."""
         check_is_fitted(self)
-        recordings = Recordings(X)
+        recordings = Recordings(X, self._ignored_columns)
         self._validate_input_schema(recordings)
         return recordings
 

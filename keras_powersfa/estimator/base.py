@@ -32,7 +32,7 @@ class NetworkTransformer(SlowTransformer):
     _output_dtype = "float32"
 
     n_components: int
-    network: keras.Model | None
+    network: keras.Model | str | None
     random_state: int | np.random.RandomState | None
     batch_size: int | None
     learning_rate: float | None
@@ -48,6 +48,11 @@ class NetworkTransformer(SlowTransformer):
         validate_integer("max_epochs", self.max_epochs)
         if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
             raise ValueError(f"`learning_rate` must be positive. Received: {self.learning_rate}")
+        if not (self.network is None or isinstance(self.network, keras.Model) or self._is_linear):
+            raise TypeError(
+                "`network` must be a Keras model or, for `PowerSFA`, 'linear'. "
+                f"Received: network={self.network!r}"
+            )
         if not self.scale and self.network is None:
             raise ValueError("`scale=False` needs `network`: the default one whitens its input.")
         if self.outliers not in ("auto", "keep"):
@@ -59,7 +64,7 @@ class NetworkTransformer(SlowTransformer):
         return Settings(
             component_count=self.n_components,
             candidate_count=self.n_components,
-            network=self.network,
+            network=None if self._is_linear else self.network,
             batch_size=self.batch_size,
             learning_rate=self.learning_rate,
             max_epochs=self.max_epochs,
@@ -67,9 +72,14 @@ class NetworkTransformer(SlowTransformer):
             seed=int(check_random_state(state).randint(2**31)),
         )
 
+    @property
+    def _is_linear(self) -> bool:
+        """Whether `network` requests linear features."""
+        return False
+
     def _is_table(self, recordings: Recordings) -> bool:
         """Return whether the default network treats each value of a row as a column."""
-        is_table = self.network is None and not is_image(recordings.row_shape)
+        is_table = not isinstance(self.network, keras.Model) and not is_image(recordings.row_shape)
         if is_table and recordings.row_size > MAX_COLUMNS:
             raise ValueError(
                 f"The default network takes tables of at most {MAX_COLUMNS:,} columns. Received "
@@ -85,7 +95,8 @@ class NetworkTransformer(SlowTransformer):
         self._set_input_schema(recordings.row_shape, recordings.columns)
 
     def _store_model(self, model: keras.Model, scaling: Scaling) -> None:
-        self.model_, self._scaling = model, scaling
+        self.model_, self._scaling, bounds = model, scaling, scaling.bounds
+        self._ignored_columns = bounds.is_ignored if bounds and bounds.is_ignored.any() else None
         # `transform` scales in float64, where `model_` itself would use float32.
         max_rows = get_inference_chunk_size(math.prod(model.input_shape[1:]))
         self._run_model = compile_inference(model.get_layer(export.FEATURE_MODEL_NAME), max_rows)

@@ -78,8 +78,14 @@ class Dataset(ABC):
         bounds = None if self.scaling is None else self.scaling.bounds
         return (apply_bounds(self.recordings.take(r), bounds) for r in self._iter_chunks(None))
 
-    def iter_outputs(self, model: keras.Model, row_indices: np.ndarray | None = None) -> Chunks:
+    def iter_outputs(
+        self, model: keras.Model | None, row_indices: np.ndarray | None = None
+    ) -> Chunks:
+        """Yield the outputs of `model`, or without one the flattened inputs."""
         for inputs in self.iter_inputs(row_indices):
+            if model is None:
+                yield inputs.reshape(len(inputs), -1)
+                continue
             outputs = run_inference(model, inputs)
             if not np.isfinite(outputs).all():
                 raise ValueError(
@@ -123,6 +129,11 @@ class SeriesDataset(Dataset):
     @property
     def row_count(self) -> int:
         return self.pairs.row_count
+
+    @property
+    def span(self) -> int:
+        """The largest distance between the first and the last row that a pair reads."""
+        return self.pairs.lag + self.recordings.window + self.recordings.max_lag_jitter - 1
 
     def get_row_indices(self, ordinals: np.ndarray) -> np.ndarray:
         return self.pairs.get_rows(ordinals)

@@ -9,7 +9,7 @@ from keras_powersfa._data.caller_warnings import warn
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
 from keras_powersfa.estimator.datasets import SeriesDataset
-from keras_powersfa.estimator.pipeline import FitResult
+from keras_powersfa.estimator.pipeline import FitResult, SeriesSettings
 from keras_powersfa.estimator.preprocessing.bounds import Bounds
 from keras_powersfa.estimator.selection.readout import Validation
 from keras_powersfa.estimator.settings import Settings
@@ -32,17 +32,18 @@ def warn_about_outliers(
     row_count, first = 0, ""
     for row_indices in recordings.iter_row_indices(pairs):
         if not bounds.contains_rows(rows := recordings.take(row_indices)):
-            is_outside = bounds.find_exceeding(rows).reshape(len(rows), -1)
-            row, column = np.unravel_index(is_outside.argmax(), is_outside.shape)
-            name = recordings.columns[column] if recordings.columns else int(column)
-            value = rows[row].flat[column]
-            first = first or f"row {row_indices[row]}, column {name!r}, value {value:.6g}"
-            row_count += is_outside.any(axis=1).sum()
+            is_changed = bounds.find_changed(rows).reshape(len(rows), -1)
+            row_count += is_changed.any(axis=1).sum()
+            if row_count and not first:
+                row, column = np.unravel_index(is_changed.argmax(), is_changed.shape)
+                name = recordings.columns[column] if recordings.columns else int(column)
+                value = rows[row].flat[column]
+                first = f"row {row_indices[row]}, column {name!r}, value {value:.6g}"
     if row_count:
         warn(
-            f"Found {row_count} outlier row(s); the first is {first}. The model clips such a "
-            "value, or treats it as missing and replaces it by the column's median. To use it as "
-            "it is, fit with `outliers='keep'`."
+            f"Found {row_count} outlier row(s); the first is {first}. The model replaces a "
+            "missing-value code by the column's median. A network clips other extreme values, and "
+            "a linear model does not. To use all values as they are, fit with `outliers='keep'`."
         )
 
 
@@ -52,15 +53,17 @@ def warn_if_unconverged(training: TrainingResult | None, settings: Settings) -> 
         warn(message, ConvergenceWarning)
 
 
-def warn_about_fit(result: FitResult, dataset: SeriesDataset, settings: Settings) -> None:
+def warn_about_fit(
+    result: FitResult, dataset: SeriesDataset, settings: Settings, options: SeriesSettings
+) -> None:
     recordings, pairs, rank = dataset.recordings, dataset.pairs, result.linear_rank
-    if result.is_linear and _MIN_ROWS_PER_COLUMN * rank > pairs.row_count:
+    if result.features.validation is None and _MIN_ROWS_PER_COLUMN * rank > pairs.row_count:
         warn(
             f"With {pairs.row_count} rows for {rank} independent columns, even noise has slow "
             "directions, and the features will not generalise. Check that time is the first "
             "axis; then use more rows, or reduce the data with PCA."
         )
-    if result.training is None:
+    if result.training is None and not options.is_linear:
         warn(
             f"The series is too short to train a network on: with {pairs.pair_count} pairs at "
             f"lag={pairs.lag}, too few can be held out, so the features are linear. Use more "
@@ -76,9 +79,11 @@ def warn_about_fit(result: FitResult, dataset: SeriesDataset, settings: Settings
             "shuffled (as `train_test_split` does), or lower `lag`."
             + (" If the data is (trials, time, channels), pass `list(x)`." if may_be_trials else "")
         )
-    elif result.validation is not None:
+    elif result.features.validation is not None:
         _warn_about_overfitting(
-            result.deltas, result.validation, result.validation.pair_count / pairs.pair_count
+            result.features.deltas,
+            result.features.validation,
+            result.features.validation.pair_count / pairs.pair_count,
         )
 
 
@@ -97,8 +102,8 @@ def _warn_about_overfitting(deltas: np.ndarray, validation: Validation, coverage
 
 
 def _has_temporal_order(result: FitResult, pair_count: int, window: int) -> bool:
-    if (validation := result.validation) is not None:
-        threshold = _get_chance_level(len(result.deltas), validation.pair_count / window)
+    if (validation := result.features.validation) is not None:
+        threshold = _get_chance_level(len(result.features.deltas), validation.pair_count / window)
         if 1 - validation.deltas.min() / 2 >= min(threshold, _SIGNIFICANT_AUTOCORRELATION):
             return True
     threshold = _get_chance_level(result.linear_rank, pair_count / window)

@@ -20,10 +20,11 @@ from keras_powersfa._data.adjacency import (
 from keras_powersfa._data.series.recordings import Recordings
 from keras_powersfa._data.validation import validate_integer
 from keras_powersfa.estimator.base import NetworkTransformer
+from keras_powersfa.estimator.branches import Branch
 from keras_powersfa.estimator.diagnostics import warn_about_outliers, warn_if_unconverged
 from keras_powersfa.estimator.graph_dataset import GraphDataset
 from keras_powersfa.estimator.models.custom import configure_custom_network
-from keras_powersfa.estimator.models.export import Branch, build_feature_model
+from keras_powersfa.estimator.models.export import build_feature_model
 from keras_powersfa.estimator.models.mlp import configure_graph_mlp
 from keras_powersfa.estimator.models.network import Network, encode_dataset
 from keras_powersfa.estimator.neighbors import (
@@ -32,7 +33,7 @@ from keras_powersfa.estimator.neighbors import (
     require_searchable_size,
 )
 from keras_powersfa.estimator.preprocessing.bounds import Bounds, apply_bounds, apply_sparse_bounds
-from keras_powersfa.estimator.preprocessing.outliers import find_outliers
+from keras_powersfa.estimator.preprocessing.outliers import find_outliers, make_open_bounds
 from keras_powersfa.estimator.preprocessing.scaling import (
     Scaling,
     fit_standard_scaling,
@@ -70,8 +71,8 @@ class GraphPowerSFA(NetworkTransformer):
         learning_rate: Muon's rate before it decays; by default about 0.01, or 0.002 with `network`.
         max_epochs: Maximum number of epochs. An epoch is 100 batches.
         scale: Whether to standardise the input of `network`.
-        outliers: With `"auto"`, the model clips extreme values, and treats codes such as -9999 as
-            missing. `"keep"` does neither.
+        outliers: With `"auto"`, the model replaces codes such as -9999, and clips other extreme
+            values. `"keep"` does neither.
         verbose: Whether fits of more than five seconds show a progress bar.
 
     Attributes:
@@ -130,9 +131,10 @@ class GraphPowerSFA(NetworkTransformer):
             validate_integer("n_neighbors", self.n_neighbors)
             dense_count = recordings.row_count * recordings.row_size
             require_searchable_size(dense_count if sparse_rows is None else sparse_rows.nnz)
-        bounds = None
         if self.outliers == "auto":
-            bounds = find_outliers(recordings, None, is_table).network_bounds
+            bounds = find_outliers(recordings, None, is_table).bounds
+        else:
+            bounds = make_open_bounds(recordings, None, is_table)
         if is_distance_graph:
             nodes, adjacency = self._build_neighbor_graph(recordings, sparse_rows, bounds)
             warn_if_disconnected(adjacency, "A higher `n_neighbors` would connect them.")
@@ -170,15 +172,14 @@ class GraphPowerSFA(NetworkTransformer):
         warn_if_unconverged(training, settings)
 
         branch = Branch(config.encoder, network.backbone, readout[:count], encoded)
-        self._set_model(
-            build_feature_model([branch], branch.matrix @ moments.mean), scaling, recordings
-        )
+        model = build_feature_model(recordings.row_shape, [branch], branch.matrix @ moments.mean)
+        self._set_model(model, scaling, recordings)
         self.delta_values_ = deltas[:count]
         self.history_ = {"loss": [] if training is None else training.history["loss"]}
         return self
 
     def _read_nodes(self, X: Any) -> Recordings:
-        recordings = Recordings(X)
+        recordings = Recordings(X, ignore="nan")
         if not recordings.input_row_shape:
             raise ValueError("Expected a row per node. For one column, pass `X.reshape(-1, 1)`.")
         if recordings.row_count <= self.n_components:

@@ -6,13 +6,15 @@ from typing import Any, Self
 import keras
 import numpy as np
 from scipy import sparse
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_array, check_is_fitted
 
 from keras_powersfa._backend.threads import limit_blas_threads
 from keras_powersfa._base.fit_arguments import is_graph, require_ignorable_y
 from keras_powersfa._base.series_transformer import SeriesTransformer
-from keras_powersfa._closed_form.moments import compute_series_moments
+from keras_powersfa._closed_form.moments import Chunks, compute_series_moments
 from keras_powersfa._closed_form.slowness import compute_whitened_deltas, get_rounding_error
+from keras_powersfa._data.io.lists import is_list_of_recordings
+from keras_powersfa._data.io.tensors import convert_to_numpy
 from keras_powersfa._data.series.dataset import Series, get_unwindowed_series, read_series
 from keras_powersfa._data.series.delayed_columns import warn_about_delayed_columns
 from keras_powersfa._data.series.pair_index import PairIndex
@@ -23,12 +25,13 @@ from keras_powersfa.estimator import diagnostics
 from keras_powersfa.estimator.base import NetworkTransformer
 from keras_powersfa.estimator.datasets import SeriesDataset
 from keras_powersfa.estimator.pipeline import SeriesSettings, fit_series
-from keras_powersfa.estimator.preprocessing.bounds import Bounds
-from keras_powersfa.estimator.preprocessing.outliers import NO_OUTLIERS, Outliers, exclude_outliers
+from keras_powersfa.estimator.preprocessing.bounds import Bounds, apply_bounds
+from keras_powersfa.estimator.preprocessing.outliers import exclude_outliers, make_open_bounds
 from keras_powersfa.estimator.preprocessing.scaling import (
     Scaling,
     fit_standard_scaling,
     make_identity_scaling,
+    scale_uniformly,
 )
 from keras_powersfa.estimator.settings import Settings
 
@@ -38,15 +41,16 @@ _DEFAULT_VALIDATION_FRACTION = 0.15
 class PowerSFA(SeriesTransformer, NetworkTransformer):
     """Finds the slowest nonlinear features of a time series, with no tuning needed.
 
-    `fit` trains one network per cross-validation fold, each with a few spare outputs. The features
-    are the combinations of their hidden units that are slowest on held-out rows, or those of linear
-    SFA if they are slower. The default network suits tables, images of any size, and windows of
-    signals.
+    `fit` solves regularised linear SFA, and trains one network per cross-validation fold. The
+    features are the slowest combinations of the networks' hidden units if those are significantly
+    slower on held-out rows, and otherwise the linear ones. The default network suits tables, images
+    of any size, and windows of signals. Columns or pixels that are NaN in every row are ignored.
 
     Args:
         n_components: Number of features. Past the slowest source, they may be its harmonics.
-        network: A Keras model to train instead of the default one. It is copied with its weights,
-            and gets a linear readout. To pickle the estimator, register custom layers as for
+        network: `"linear"` for regularised linear SFA alone, which needs no training. Or a Keras
+            model to train instead of the default one. It is copied with its weights, and gets a
+            linear readout. To pickle the estimator, register custom layers as for
             `keras.saving.load_model`.
         lag: Distance in rows between the two ends of a pair; by default `window`.
         window: Above 1, each feature is a function of so many rows, the last being its own.
@@ -62,9 +66,11 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         validation_fraction: With one split, the fraction of the pairs to hold out, up to 20,000.
             Changing it makes one split the default.
         scale: Whether to standardise the input of `network`: each column, or each image channel.
-            Turn it off for a network that expects raw values.
-        outliers: With `"auto"`, isolated extreme values and codes such as -9999 count as missing,
-            and the model clips new values far outside the training range. `"keep"` does neither.
+            Turn it off for a network that expects raw values, or for `"linear"` on columns of one
+            unit, where the weak ones should count less.
+        outliers: With `"auto"`, `fit` excludes isolated spikes and missing-value codes such as
+            -9999, the model replaces such codes, and a network clips new values far outside the
+            training range. `"keep"` does none of this.
         verbose: Whether fits of more than five seconds show a progress bar.
 
     Attributes:
@@ -79,12 +85,16 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         periods_: Each feature's period in rows; infinite without a significant oscillation.
         time_step_: The time from one row to the next, in the unit of `times`; in seconds for
             datetimes, and 1 without times.
-        linear_delta_values_: The Δ-values of linear SFA, for comparison; fewer if the data's rank
-            is lower. Beyond 4,096 values per row, or 1,024 in an image, they are those of the
-            principal components; with `window`, of its means and trends. With `network`, they are
-            then None.
-        is_linear_: Whether the features are linear, in which case `model_` holds no network.
-        glitch_rows_: The indices of the training rows with an outlier that counts as missing.
+        linear_delta_values_: The Δ-values of regularised linear SFA, for comparison; fewer if the
+            data's rank is lower.
+        is_linear_: Whether the features are linear, and so those of `network="linear"`.
+        mean_: The mean of each value of the flattened row or window, oldest row first.
+        components_: If `is_linear_`, the weights for which `(X - mean_) @ components_.T` gives the
+            features of flattened rows or windows; else None. Ignored columns have weight 0.
+        patterns_: Of shape (components, columns), the regression of each column on the features,
+            in the input's units. Unlike the weights, it shows where a feature appears in the data.
+            It is NaN for ignored columns.
+        glitch_rows_: The indices of the training rows with a code or an isolated spike.
         history_: Per epoch, the mean Δ of the first network's slowest `n_components` outputs on
             training rows, `"loss"`, and on held-out ones, `"val_slowness"`.
         model_: The calibrated Keras model, which takes raw float32 rows, or windows of them.
@@ -101,7 +111,7 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         self,
         n_components: int = 2,
         *,
-        network: keras.Model | None = None,
+        network: keras.Model | str | None = None,
         lag: int | None = None,
         window: int = 1,
         distinct: bool = False,
@@ -156,42 +166,62 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
             )
         settings = self._validate_parameters()
         _validate_series_input(X, y, times)
-        series = read_series(X, self.lag, times, groups, sample_weight, self.window)
+        series = read_series(X, self.lag, times, groups, sample_weight, self.window, "nan")
         unwindowed = get_unwindowed_series(series)
-        series, outliers = self._exclude_outliers(series)
+        series, bounds, outlier_rows = self._exclude_outliers(series)
         require_no_transitions(series, y)
         warn_about_delayed_columns(series)
-        scaling = self._fit_scaling(unwindowed.recordings, series.pairs, outliers.network_bounds)
+        scaling = self._fit_scaling(unwindowed.recordings, series.pairs, bounds)
         dataset = SeriesDataset(recordings=series.recordings, pairs=series.pairs, scaling=scaling)
         asks_for_one_split = self.validation_fraction != _DEFAULT_VALIDATION_FRACTION
         split_count = self.n_splits or (1 if asks_for_one_split else None)
-        options = SeriesSettings(split_count, self.validation_fraction, self.distinct)
+        options = SeriesSettings(
+            split_count, self.validation_fraction, self.distinct, self._is_linear
+        )
         with limit_blas_threads():
             result = fit_series(dataset, settings, options)
-        diagnostics.warn_about_outliers(
-            unwindowed.recordings, outliers.network_bounds, unwindowed.pairs
-        )
-        diagnostics.warn_about_fit(result, dataset, settings)
-
-        if result.is_linear:
-            scaling = replace(scaling, bounds=outliers.linear_bounds)
+        diagnostics.warn_about_outliers(unwindowed.recordings, bounds, unwindowed.pairs)
+        diagnostics.warn_about_fit(result, dataset, settings, options)
+        features = result.features
+        if features.components is not None and bounds is not None:
+            scaling = replace(scaling, bounds=bounds.remove_clipping())
 
         # Set last, so that a failed fit leaves the previous result intact.
-        self._set_model(result.feature_model, scaling, unwindowed.recordings)
+        self._set_model(features.model, scaling, unwindowed.recordings)
         self._set_expected_metadata(series, times, groups)
-        self.delta_values_ = result.deltas
+        self.delta_values_ = features.deltas
         self.held_out_delta_values_ = (
-            None if result.validation is None else result.validation.deltas
+            None if features.validation is None else features.validation.deltas
         )
-        self.timescales_, self.periods_ = result.kinetics
+        self.timescales_, self.periods_ = features.kinetics
         self.time_step_ = series.time_step
-        linear = result.linear_deltas[: self.n_components]
-        self.linear_delta_values_ = linear if linear.size else None
-        self.is_linear_ = result.is_linear
-        self.glitch_rows_ = outliers.rows
+        self.linear_delta_values_ = result.linear_deltas
+        self.is_linear_ = features.components is not None
+        self.mean_, self.components_ = features.mean, features.components
+        self.patterns_ = features.patterns
+        self.glitch_rows_ = outlier_rows
         untrained: dict[str, list[float]] = {"loss": [], "val_slowness": []}
         self.history_ = untrained if result.training is None else result.training.history
         return self
+
+    def inverse_transform(self, X: Any) -> Any:
+        """The least-squares reconstruction of the rows from their features `X`, by `patterns_`.
+
+        It returns rows in the shape of `fit`, and a list for a list of recordings.
+        """
+        check_is_fitted(self)
+        if self.patterns_ is None:
+            raise ValueError("This estimator was saved without `patterns_`. Fit it again.")
+        if is_list_of_recordings(X):
+            return list(map(self.inverse_transform, X))
+        # Rows without a complete window have features of NaN.
+        features = check_array(convert_to_numpy(X), dtype=float, ensure_all_finite="allow-nan")
+        if features.shape[1] != len(self.patterns_):
+            raise ValueError(
+                f"Expected {len(self.patterns_)} feature(s) per row. Received {features.shape[1]}."
+            )
+        rows = features @ self.patterns_ + self.mean_[-self.n_features_in_ :]
+        return rows.reshape(-1, *self._row_shape)
 
     def score(
         self,
@@ -203,15 +233,20 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
     ) -> float:
         """Minus the summed Δ of the features, whitened on `X`, so that higher is better.
 
-        Outlier rows are excluded, as in `fit`. Scores compare only between equal
-        `lag` and `n_components`.
+        Outlier rows are excluded, as in `fit`, and values that the model changes cause a warning.
+        Scores compare only between equal `lag` and `n_components`.
         """
         check_is_fitted(self)
         require_ignorable_y(X, y)
-        series = read_series(X, self.lag, times, groups, sample_weight, self._fitted_window)
-        self._validate_input_schema(get_unwindowed_series(series).recordings)
+        window, bounds = self._fitted_window, self._scaling.bounds
+        series = read_series(
+            X, self.lag, times, groups, sample_weight, window, self._ignored_columns
+        )
+        recordings, pairs, *_ = get_unwindowed_series(series)
+        self._validate_input_schema(recordings)
         self._warn_about_missing_metadata(series)
-        series, _ = self._exclude_outliers(series, self._scaling.bounds)
+        diagnostics.warn_about_outliers(recordings, bounds, pairs)
+        series, _, _ = self._exclude_outliers(series, bounds)
         features = self._iter_features(series.recordings, series.pairs)
         moments = compute_series_moments(features, series.pairs)
         rounding_error = get_rounding_error("float32", computed=True)
@@ -219,14 +254,28 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
 
     def read_series(self, X: Any, times: Any, groups: Any, sample_weight: Any) -> Series:
         """Return the rows and pairs that `fit` uses."""
-        series = read_series(X, self.lag, times, groups, sample_weight, self.window)
-        series, _ = self._exclude_outliers(series)
-        return series
+        series = read_series(X, self.lag, times, groups, sample_weight, self.window, "nan")
+        return self._exclude_outliers(series)[0]
 
     def find_outlier_rows(self, recordings: Recordings) -> np.ndarray:
         all_rows = PairIndex(np.array([[0, recordings.row_count]]), 1)
-        _, outliers = self._exclude_outliers(Series(recordings, all_rows))
-        return outliers.rows
+        return self._exclude_outliers(Series(recordings, all_rows))[2]
+
+    def _iter_features(self, recordings: Recordings, pairs: PairIndex | None) -> Chunks:
+        if self.components_ is None:
+            return super()._iter_features(recordings, pairs)
+        # In float64, which ill-conditioned columns need, and without the latency of Keras.
+        chunks = (
+            apply_bounds(rows, self._scaling.bounds) for rows in recordings.iter_chunks(pairs)
+        )
+        return (
+            ((rows.reshape(len(rows), -1) - self.mean_) @ self.components_.T).astype(np.float32)
+            for rows in chunks
+        )
+
+    @property
+    def _is_linear(self) -> bool:
+        return isinstance(self.network, str) and self.network == "linear"
 
     def _validate_parameters(self) -> Settings:
         if self.n_splits is not None:
@@ -240,19 +289,21 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
 
     def _exclude_outliers(
         self, series: Series, fitted_bounds: Bounds | None = None
-    ) -> tuple[Series, Outliers]:
-        is_table = self._is_table(get_unwindowed_series(series).recordings)
+    ) -> tuple[Series, Bounds | None, np.ndarray]:
+        recordings, pairs, *_ = get_unwindowed_series(series)
+        is_table = self._is_table(recordings)
         if self.outliers == "keep":
-            return series, NO_OUTLIERS
+            return series, make_open_bounds(recordings, pairs, is_table), np.zeros(0, int)
         return exclude_outliers(series, per_value=is_table, fitted_bounds=fitted_bounds)
 
     def _fit_scaling(
         self, recordings: Recordings, pairs: PairIndex, bounds: Bounds | None
     ) -> Scaling:
-        if not self.scale:
+        if not self.scale and not self._is_linear:
             return make_identity_scaling(bounds)
         is_table = self._is_table(recordings)
-        return fit_standard_scaling(recordings, pairs, per_value=is_table, bounds=bounds)
+        standard = fit_standard_scaling(recordings, pairs, per_value=is_table, bounds=bounds)
+        return standard if self.scale else scale_uniformly(standard)
 
     @property
     def _fitted_window(self) -> int:

@@ -134,7 +134,8 @@ def implied_timescales(
         raise ValueError("`lags` is empty.")
     series_arguments = {"times": times, "groups": groups, "sample_weight": sample_weight}
     # Reject a lag that is too long before any fit.
-    read_series(X, max(lag_list), **series_arguments, window=getattr(estimator, "window", 1))
+    window = getattr(estimator, "window", 1)
+    read_series(X, max(lag_list), **series_arguments, window=window, ignore="nan")
     results: dict[int, np.ndarray] = {}
     oscillating_fits = list[Any]()
     for lag in sorted(set(lag_list)):

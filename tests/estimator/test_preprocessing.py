@@ -6,17 +6,12 @@ from scipy.special import expit
 
 from keras_powersfa._data.series.dataset import read_series
 from keras_powersfa.estimator.datasets import SeriesDataset
+from keras_powersfa.estimator.linear import LinearSolver
+from keras_powersfa.estimator.models.mlp import compute_input_whitening
 from keras_powersfa.estimator.preprocessing import pca
-from keras_powersfa.estimator.preprocessing.linear import (
-    compute_input_whitening,
-    solve_linear_baseline,
-    solve_training_features,
-)
 from keras_powersfa.estimator.preprocessing.scaling import fit_standard_scaling
 from keras_powersfa.estimator.preprocessing.states import find_states
-from keras_powersfa.estimator.settings import Settings
 
-SETTINGS = Settings(1, 1, None, None, None, 1, False, 0)
 X = make_autoregressive(4000, [0.97, 0.9, 0.5, 0]) @ np.random.default_rng(0).normal(size=(4, 4))
 X = X.astype("float32")
 
@@ -29,7 +24,7 @@ def make_dataset(x):
 
 def compute_network_inputs(x):
     dataset = make_dataset(x)
-    whitening = compute_input_whitening(solve_linear_baseline(dataset, SETTINGS), dataset)
+    whitening = compute_input_whitening(LinearSolver(dataset, 1).solve_exactly(256), dataset)
     return np.concatenate(list(dataset.iter_inputs())) @ whitening.T
 
 
@@ -61,11 +56,9 @@ def test_a_rare_category_is_not_amplified():
 def test_linear_inputs_of_a_network_are_fitted_without_its_validation_pairs():
     x = np.random.default_rng(0).normal(size=(1000, 200))
     dataset = make_dataset(x)
-    training = dataset.select_pairs(
-        dataset.pairs.filter_by_start_index(np.array([[0, 699]]), inside=True)
-    )
-    linear = solve_linear_baseline(dataset, SETTINGS)
-    features = dataset.scaling(x) @ solve_training_features(linear, training, 5).T
+    linear = LinearSolver(dataset, 5)
+    linear.ridge = 0
+    features = dataset.scaling(x) @ linear.solve(5, dataset.pairs.slice_pairs(0, 699)).matrix.T
     assert solve_reference_sfa(features[:700])[0].mean() < 1
     assert solve_reference_sfa(features[700:])[0].mean() == pytest.approx(2, abs=0.2)
 
@@ -89,7 +82,7 @@ def test_a_rare_state_gets_one_unit_that_also_marks_its_next_visit(seed):
     x = make_autoregressive(8000, [0.97, 0.95, *[0.2] * 8], seed=seed) @ rng.normal(size=(10, 10))
     x[is_in_state] += 8 * rng.normal(size=10)
     dataset = make_dataset(x[:4000])
-    states = find_states(dataset, solve_linear_baseline(dataset, SETTINGS).matrix)
+    states = find_states(dataset, LinearSolver(dataset, 1).solve_exactly(32))
     indicator = expit(dataset.scaling(x) @ states.matrix.T + states.bias)
     np.testing.assert_allclose(indicator, is_in_state[:, None], atol=0.05)
 

@@ -54,7 +54,6 @@ def test_a_unit_that_is_slow_only_on_training_rows_is_discarded(seed, split_coun
         return np.c_[x[:, :3], np.where(is_training, x[:, 3], rng.normal(size=ROW_COUNT))]
 
     readout, features = fit_readout(make_units, 1, split_count)
-    assert not readout.is_linear
     assert abs(compute_correlations(features, x[:, 2:3])[0]) > 0.98
     held_out = compute_held_out_deltas(readout)
     assert held_out[0] == pytest.approx(0.1, rel=0.35)  # The sampling error is about 15%.
@@ -69,13 +68,6 @@ def test_members_are_aligned_and_their_errors_average_out():
 
     errors = unexplained_variance(sources[:, 2:], fit_readout(make_units, 2)[1])
     assert errors.max() < 0.015  # One member leaves 0.04, and the mean of four 0.01.
-
-
-def test_linear_features_win_over_noisy_copies_of_them():
-    rng, x = np.random.default_rng(0), make_autoregressive(ROW_COUNT, [0.95, 0.5])
-    readout, features = fit_readout(lambda _: np.c_[x, rng.normal(size=(ROW_COUNT, 20))], 1)
-    assert readout.is_linear
-    assert abs(compute_correlations(features, x @ solve_reference_sfa(x)[1][:, :1])[0]) > 0.9999
 
 
 def test_held_out_deltas_of_white_noise_are_two():

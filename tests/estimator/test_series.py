@@ -17,6 +17,7 @@ from oracles import (
 )
 from scipy import sparse
 from sklearn.base import clone
+from sklearn.linear_model import LinearRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import estimator_checks
@@ -24,7 +25,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from keras_powersfa import PowerSFA
 from keras_powersfa.datasets.known import hidden_sine
-from keras_powersfa.estimator import pipeline
+from keras_powersfa.estimator import ensemble, pipeline
 from keras_powersfa.estimator.selection.readout import Readout
 from keras_powersfa.estimator.training import trainer_cache
 
@@ -64,7 +65,8 @@ def one_epoch_features():
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @parametrize_with_checks(
-    [PowerSFA(max_epochs=1, n_splits=1)], expected_failed_checks=get_expected_failed_checks
+    [PowerSFA(max_epochs=1, n_splits=1), PowerSFA(network="linear")],
+    expected_failed_checks=get_expected_failed_checks,
 )
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
@@ -79,10 +81,11 @@ def test_scikit_learn_checks_on_a_trained_network(name, monkeypatch):
 
     def select_network(members, count, min_count):
         member_counts.append(len(members))
-        return Readout(members, [member.trained_readout for member in members], count, False)
+        return Readout(members, [member.trained_readout for member in members], count)
 
     monkeypatch.setattr(pipeline, "_MIN_VALIDATION_PAIRS", -100)
-    monkeypatch.setattr(pipeline, "select_readout", select_network)
+    monkeypatch.setattr(ensemble, "select_readout", select_network)
+    monkeypatch.setattr(ensemble, "has_gain", lambda *arguments, **options: True)
     sfa = make_estimator(n_components=1, batch_size=8, validation_fraction=0.4)
     getattr(estimator_checks, f"check_{name}")("PowerSFA", sfa)
     assert member_counts
@@ -165,6 +168,24 @@ def test_pipeline_with_pandas_output():
     assert result.index.equals(frame.index)
 
 
+def test_a_network_saturates_with_a_warning_in_transform_and_score(fitted):
+    faults = pd.concat([FRAME[:1]] * 3).assign(a=[0, 50, 5e4])
+    with pytest.warns(UserWarning, match="2 outlier row.*column 'a', value 50"):
+        y = fitted.transform(faults)[:, 0]
+    assert y[1] == y[2]
+    assert abs(y[1]) > 2, "the training rows reach 1.5"
+    with pytest.warns(UserWarning, match="4000 outlier row"):
+        fitted.score(FRAME.assign(a=FRAME["a"] + 40))
+
+
+def test_patterns_of_a_network_are_the_regression_of_the_input(fitted):
+    y = fitted.transform(FRAME)
+    regression = LinearRegression().fit(y, X)
+    np.testing.assert_allclose(fitted.patterns_, regression.coef_.T, atol=1e-4)
+    np.testing.assert_allclose(fitted.inverse_transform(y), regression.predict(y), atol=1e-3)
+    assert fitted.components_ is None
+
+
 def test_columns_in_another_order_are_caught(fitted):
     with pytest.raises(ValueError, match="names or order"):
         fitted.transform(FRAME[list("bacdef")])
@@ -190,7 +211,7 @@ def test_a_linear_result_is_exact_and_stores_no_network():
     assert sfa.is_linear_
     np.testing.assert_allclose(sfa.delta_values_, solve_reference_sfa(x)[0][:2], rtol=1e-5)
     bounds_count = sfa.model_.get_layer("bounds").count_params()
-    assert bounds_count == 5 * x.shape[1]
+    assert bounds_count == 7 * x.shape[1]
     assert sfa.model_.count_params() - bounds_count < 50
 
 
@@ -264,4 +285,4 @@ def test_a_series_too_short_to_train_on_is_reported():
     with pytest.warns(UserWarning, match="too short to train"):
         sfa = PowerSFA().fit(X[:100])
     assert sfa.is_linear_
-    assert sfa.held_out_delta_values_ is None
+    assert sfa.held_out_delta_values_ is not None

@@ -1,7 +1,7 @@
 """Converts one recording of any supported type to a validated numeric array."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,18 +74,36 @@ def is_finite_in_float32(values: np.ndarray) -> bool:
     return bool(values.min(initial=0) >= -_MAX_FLOAT32 and values.max(initial=0) <= _MAX_FLOAT32)
 
 
-def require_finite(array: Any, source_name: str, columns: list[Any] | None) -> None:
+def _iter_chunks(array: Any) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield the index of each chunk's first row, and the chunk with at least two axes."""
+    chunk_size = get_chunk_size(math.prod(array.shape[1:]))
+    for start in range(0, len(array), chunk_size):
+        chunk = np.asarray(array[start : start + chunk_size])
+        yield start, chunk[:, None] if chunk.ndim == 1 else chunk
+
+
+def find_nan_columns(arrays: Sequence[Any]) -> np.ndarray | None:
+    """Return the mask of the columns that are NaN in every row; None if that is none or all."""
+    is_nan: Any = np.True_
+    for array in arrays:
+        for _, chunk in _iter_chunks(array):
+            if not (is_nan := is_nan & np.isnan(chunk).all(axis=0)).any():
+                return None
+    return None if is_nan.all() else is_nan
+
+
+def require_finite(
+    array: Any, source_name: str, columns: list[Any] | None, is_ignored: np.ndarray | None
+) -> None:
     """Raise a ValueError that locates the first value that is NaN or infinite in float32."""
     if array.dtype.kind != "f" or (
         isinstance(array, SparseArray) and is_finite_in_float32(array.source.data)
     ):
         return
-    chunk_size = get_chunk_size(math.prod(array.shape[1:]))
-    for start in range(0, len(array), chunk_size):
-        chunk = np.asarray(array[start : start + chunk_size])
+    for start, chunk in _iter_chunks(array):
+        chunk = chunk if is_ignored is None else np.where(is_ignored, 0, chunk)
         if is_finite_in_float32(chunk):
             continue
-        chunk = chunk[:, None] if chunk.ndim == 1 else chunk
         row, *column_index = np.argwhere(~(np.abs(chunk) <= _MAX_FLOAT32))[0].tolist()
         value = chunk[(row, *column_index)]
         column = column_index[0] if len(column_index) == 1 else tuple(column_index)

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_powersfa._data.caller_warnings import warn
 from keras_powersfa._data.series.pair_index import PairIndex, has_too_few_pairs
-from keras_powersfa._data.series.recordings import Recordings
+from keras_powersfa._data.series.recordings import IgnoredColumns, Recordings
 from keras_powersfa._data.series.windows import Windows
 from keras_powersfa._data.time.segmentation import Segmentation, find_segments
 from keras_powersfa._data.validation import validate_integer
@@ -44,14 +44,15 @@ def read_series(
     groups: Any = None,
     sample_weight: Any = None,
     window: int = 1,
+    ignore: IgnoredColumns = None,
 ) -> Series:
     """Validate a time series and find its pairs. Every interface that needs pairs calls this.
 
-    The arguments are those of `SeriesBatches`. `lag=None` means `lag=window`.
+    The arguments are those of `SeriesBatches` and `Recordings`. `lag=None` means `lag=window`.
     """
     window = validate_integer("window", window)
     lag = window if lag is None else validate_integer("lag", lag)
-    recordings = Recordings(x)
+    recordings = Recordings(x, ignore)
     segmentation = find_segments(x, recordings.starts, times, groups, is_list=recordings.is_list)
     segments = segmentation.segments
     # No complete window ends in the first `window - 1` rows of a segment.

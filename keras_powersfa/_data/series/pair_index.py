@@ -167,6 +167,11 @@ class PairIndex:
         segment = np.searchsorted(first_pair_indices, pair_indices, side="right") - 1
         return self._segments[segment, 0] + pair_indices - first_pair_indices[segment]
 
+    def slice_pairs(self, start: int, stop: int) -> "PairIndex":
+        """Return the pairs from number `start` up to `stop`, in time order."""
+        first, last = self.get_start_indices(np.array([start, stop - 1]))
+        return self.filter_by_start_index(np.array([[first, last + 1]]), inside=True)
+
     def filter_by_start_index(self, intervals: np.ndarray, *, inside: bool) -> "PairIndex":
         """Return the pairs that start in one of `intervals` or, with `inside=False`, in none.
 

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from keras_powersfa._data.chunking import get_chunk_size, iter_index_chunks
-from keras_powersfa._data.io.arrays import require_finite
+from keras_powersfa._data.io.arrays import find_nan_columns, require_finite
 from keras_powersfa._data.io.lists import (
     concatenate_if_valid,
     convert_recordings,
@@ -20,11 +20,18 @@ from keras_powersfa._data.io.out_of_core import MemmapArray, SparseArray
 from keras_powersfa._data.io.tensors import convert_to_numpy
 from keras_powersfa._data.series.pair_index import PairIndex
 
+IgnoredColumns = np.ndarray | Literal["nan"] | None
+
 
 class Recordings:
     """Validated rows of one or several recordings, indexed consecutively from 0.
 
     On-disk and sparse data is read on demand, and all data keeps its dtype.
+
+    Args:
+        x: One recording, or a list of them.
+        ignore: The mask of the columns or pixels that are not validated and read as 0, or `"nan"`
+            for those that are NaN in every row.
 
     Attributes:
         row_count: The total number of rows.
@@ -32,6 +39,7 @@ class Recordings:
         input_row_shape: The shape of one row in the input; `()` for a one-dimensional series.
         row_size: The number of values in one row.
         columns: The column names of dataframes, else None.
+        ignored_columns: The mask that results from `ignore`, or None.
         is_list: Whether the input was a list of recordings.
         starts: The first row index of each recording, followed by `row_count`.
         window: The number of input rows in each row; 1 except in `Windows`.
@@ -39,8 +47,9 @@ class Recordings:
     """
 
     window, max_lag_jitter = 1, 0
+    ignored_columns: np.ndarray | None = None
 
-    def __init__(self, x: Any) -> None:
+    def __init__(self, x: Any, ignore: IgnoredColumns = None) -> None:
         self.is_list = is_list_of_recordings(x)
         require_no_nested_recordings(x)
         inputs = x if self.is_list else [x]
@@ -52,11 +61,15 @@ class Recordings:
             arrays, self.columns = convert_recordings(inputs)
             concatenated = concatenate_if_valid(arrays)
             self._arrays = list(arrays) if concatenated is None else [concatenated]
-        if concatenated is None:
-            for index, array in enumerate(arrays):
-                require_finite(array, f"recording {index}", self.columns)
         self.input_row_shape: tuple[int, ...] = tuple(arrays[0].shape[1:])
         self.row_shape = self.input_row_shape or (1,)
+        if isinstance(ignore, np.ndarray) and ignore.shape == self.row_shape:
+            self.ignored_columns = ignore
+        elif ignore is not None:  # `require_schema` reports a mask of another shape.
+            self.ignored_columns = find_nan_columns(self._arrays)
+        if concatenated is None:
+            for index, array in enumerate(arrays):
+                require_finite(array, f"recording {index}", self.columns, self.ignored_columns)
         self.row_size = math.prod(self.row_shape)
         self.starts = np.cumsum([0, *map(len, arrays)])
         self.row_count = int(self.starts[-1])
@@ -108,7 +121,10 @@ class Recordings:
         return self._format_rows(np.concatenate(parts)[inverse])
 
     def _format_rows(self, values: np.ndarray) -> np.ndarray:
-        return values.astype(self.dtype, copy=False).reshape(len(values), *self.row_shape)
+        rows = values.astype(self.dtype, copy=False).reshape(len(values), *self.row_shape)
+        if self.ignored_columns is None:
+            return rows
+        return np.where(self.ignored_columns, self.dtype.type(0), rows)
 
     def iter_chunks(
         self, pairs: PairIndex | None = None, size: int | None = None

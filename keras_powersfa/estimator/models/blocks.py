@@ -16,10 +16,6 @@ class UnitLayout(NamedTuple):
     linear_count: int
 
     @property
-    def linear(self) -> slice:
-        return slice(self.linear_count)
-
-    @property
     def nonlinear(self) -> slice:
         return slice(self.linear_count, None)
 

@@ -51,13 +51,11 @@ class ModelConfig(NamedTuple):
 
     Attributes:
         encoder: The fixed layers between the scaled rows and the backbone, if any.
-        linear_model: Maps the scaled rows to the linear units alone, if there are any.
     """
 
     encoder: keras.Model | None
     architecture: Architecture
     layout: UnitLayout
-    linear_model: keras.Model | None
     training: TrainingConfig
 
 

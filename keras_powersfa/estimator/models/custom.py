@@ -93,9 +93,8 @@ def configure_custom_network(
     rank = len(compute_whitening_matrix(moments, get_rounding_error("float32", computed=True)))
     require_rank(rank, settings)
     output_count = min(training.output_count, network.layout.linear_count + rank)
-    linear_model = blocks.build_linear_model(row_shape, linear) if len(linear) else None
     training = training._replace(output_count=output_count)
-    return ModelConfig(None, network, network.layout, linear_model, training)
+    return ModelConfig(None, network, network.layout, training)
 
 
 @contextmanager
@@ -120,8 +119,6 @@ def _clone_layer(layer: keras.Layer) -> keras.Layer:
 
 
 def _clone_network(network: keras.Model) -> keras.Model:
-    if not isinstance(network, keras.Model):
-        raise TypeError(f"`network` must be a Keras model. Received: network={network!r}")
     classes = {type(layer).__name__: type(layer) for layer in private.get_nested_layers(network)}
     try:
         with keras.saving.custom_object_scope(classes):

@@ -1,14 +1,12 @@
 """Assembles the fitted model that users get as `model_`."""
 
-from dataclasses import dataclass
-
 import keras
 import numpy as np
 from keras import layers
 
-from keras_powersfa.estimator.datasets import Dataset
+from keras_powersfa.estimator.branches import Branch
 from keras_powersfa.estimator.inference import run_inference
-from keras_powersfa.estimator.models.blocks import concatenate, project
+from keras_powersfa.estimator.models.blocks import concatenate, flatten, project
 from keras_powersfa.estimator.preprocessing.scaling import Scaling
 from keras_powersfa.layers import BoundedInput, Whitening
 
@@ -16,27 +14,14 @@ from keras_powersfa.layers import BoundedInput, Whitening
 FEATURE_MODEL_NAME = "slow_features"
 
 
-@dataclass(frozen=True)
-class Branch:
-    """One summand of the features of scaled rows x: `matrix @ model(encoder(x))`.
-
-    Attributes:
-        dataset: The inputs of `model`.
-    """
-
-    encoder: keras.Model | None
-    model: keras.Model
-    matrix: np.ndarray
-    dataset: Dataset
-
-
-def build_feature_model(branches: list[Branch], mean: np.ndarray) -> keras.Model:
+def build_feature_model(
+    row_shape: tuple[int, ...], branches: list[Branch], mean: np.ndarray
+) -> keras.Model:
     """Return the model of scaled rows. The sum of `branches` must be white, with this `mean`."""
-    first = branches[0]
-    inputs = keras.Input((first.encoder or first.model).input_shape[1:], dtype="float32")
+    inputs = keras.Input(row_shape, dtype="float32")
     encoders = dict.fromkeys(branch.encoder for branch in branches)
     encoded = {encoder: inputs if encoder is None else encoder(inputs) for encoder in encoders}
-    units = concatenate([branch.model(encoded[branch.encoder]) for branch in branches])
+    units = concatenate([(branch.model or flatten)(encoded[branch.encoder]) for branch in branches])
     whitening = Whitening(dtype="float32", name="whitening")
     readout = np.hstack([branch.matrix for branch in branches])
     outputs = whitening(project("readout", units, readout, -mean))
@@ -49,7 +34,9 @@ def prepend_scaling(feature_model: keras.Model, scaling: Scaling) -> keras.Model
     inputs = keras.Input(feature_model.input_shape[1:], dtype="float32")
     bounded = inputs
     if scaling.bounds is not None:
-        layer = BoundedInput(scaling.bounds.fill.shape, dtype="float32", name="bounds")
+        layer = BoundedInput(
+            scaling.bounds.fill.shape, codes_only=True, dtype="float32", name="bounds"
+        )
         bounded = layer(inputs)
         layer.set_weights(list(scaling.bounds))
     centered = layers.Rescaling(1.0, (-scaling.mean).tolist(), dtype="float32")(bounded)

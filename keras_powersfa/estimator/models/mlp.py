@@ -9,16 +9,13 @@ import numpy as np
 from keras import KerasTensor
 from sklearn.preprocessing import normalize
 
+from keras_powersfa._closed_form.moments import compute_column_moments
 from keras_powersfa.estimator.datasets import Dataset, SeriesDataset
 from keras_powersfa.estimator.graph_dataset import GraphDataset
+from keras_powersfa.estimator.linear import LinearSolver
 from keras_powersfa.estimator.models import blocks
 from keras_powersfa.estimator.models.config import Defaults, ModelConfig
 from keras_powersfa.estimator.models.encoders import Encoding, encode_images, encode_table
-from keras_powersfa.estimator.preprocessing.linear import (
-    LinearSolution,
-    compute_input_whitening,
-    solve_training_features,
-)
 from keras_powersfa.estimator.preprocessing.pca import compute_column_weights
 from keras_powersfa.estimator.preprocessing.scaling import is_image
 from keras_powersfa.estimator.settings import Settings
@@ -28,6 +25,8 @@ _NARROW_DEFAULTS = Defaults(8, 1024, 0.012, 0.2, initial_gain=0.2)
 _WIDE_DEFAULTS = Defaults(24, 1024, 0.012, 0.3)
 _GRAPH_DEFAULTS = Defaults(8, 1024, 0.012, 0.09, min_width=128, loss=SlownessLoss)
 _DEPTH = 3
+# The network receives no column with a higher kurtosis at unit variance.
+_MAX_KURTOSIS = 10
 # Hidden layers are as wide as the input, up to this width.
 _MAX_INPUT_WIDTH = 160
 # The slowest linear features of wide rows are inputs too, beside the principal components.
@@ -83,12 +82,26 @@ class Mlp:
         return [phase * (1 - 4 * phase * phase) * (6 * 3**0.5)]
 
 
+def compute_input_whitening(whitening: np.ndarray, dataset: SeriesDataset) -> np.ndarray:
+    """Return `whitening` of the scaled rows, changed so that it shrinks heavy-tailed columns.
+
+    At unit variance, a rare category would be an input of a hundred or more, for which no network
+    that has not seen it gives sensible outputs.
+    """
+    squares = (np.square(rows, dtype=float) for rows in dataset.iter_outputs(None))
+    kurtosis = compute_column_moments(squares).covariance + 1
+    ridge = np.maximum(kurtosis / _MAX_KURTOSIS - 1, 0)
+    variances, axes = np.linalg.eigh(np.eye(len(whitening)) + whitening * ridge @ whitening.T)
+    return (axes / np.sqrt(variances)).T @ whitening
+
+
 def configure_narrow_mlp(
-    dataset: SeriesDataset, settings: Settings, linear: LinearSolution
+    dataset: SeriesDataset, settings: Settings, linear: LinearSolver
 ) -> ModelConfig:
     """Whiten the input, which makes the result independent of units and of duplicated columns."""
     inputs = keras.Input(dataset.recordings.row_shape, dtype="float32")
-    units = blocks.build_linear_units("linear", inputs, compute_input_whitening(linear, dataset))
+    whitening = compute_input_whitening(linear.solve_exactly(linear.rank), dataset)
+    units = blocks.build_linear_units("linear", inputs, whitening)
     # Scott's kernel bandwidth is the finest detail that this many rows resolve.
     frequency = _FREQUENCY_PER_BANDWIDTH * dataset.row_count ** (1 / (linear.rank + 4))
     max_frequency = frequency if frequency > _MIN_FREQUENCY else None
@@ -100,7 +113,7 @@ def configure_narrow_mlp(
 def configure_wide_mlp(
     dataset: SeriesDataset,
     settings: Settings,
-    linear: LinearSolution | None,
+    linear: LinearSolver,
 ) -> ModelConfig:
     """Fit the encoder on `dataset`, which must not include validation pairs."""
     row_shape, count = dataset.recordings.row_shape, settings.candidate_count
@@ -109,7 +122,7 @@ def configure_wide_mlp(
         encoding = encode_images(inputs, dataset, count)
     else:
         encoding = encode_table(inputs, dataset, count, compute_column_weights(dataset))
-    matrix = solve_training_features(linear, dataset, max(count, _LINEAR_FEATURE_COUNT))
+    matrix = linear.solve(max(count, _LINEAR_FEATURE_COUNT), dataset.pairs).matrix
     units = blocks.build_linear_units("linear", inputs, matrix) + encoding.linear
     return _configure_mlp(
         dataset, inputs, encoding._replace(linear=units), settings, _WIDE_DEFAULTS
@@ -144,6 +157,5 @@ def _configure_mlp(
         encoder=keras.Model(inputs, encoded),
         architecture=Mlp(input_count, width, training.initial_gain, max_frequency),
         layout=layout,
-        linear_model=keras.Model(inputs, blocks.concatenate(encoding.linear)),
         training=training,
     )

@@ -61,7 +61,7 @@ class WindowNetwork:
     def layout(self) -> UnitLayout:
         return UnitLayout(self.trend_count * math.prod(self.shape[1:]))
 
-    def build_trends(self, inputs: KerasTensor) -> KerasTensor:
+    def _build_trends(self, inputs: KerasTensor) -> KerasTensor:
         window = self.shape[0]
         signals = layers.Reshape((window, -1), dtype="float32")(inputs)
         channels = layers.Permute((2, 1), dtype="float32")(signals)
@@ -73,7 +73,7 @@ class WindowNetwork:
         pool = partial(layers.GlobalAveragePooling1D, "channels_last", dtype="float32")
         inputs = keras.Input(self.shape, dtype="float32")
         signals = layers.Reshape((window, -1), dtype="float32")(inputs)
-        trends = self.build_trends(inputs)
+        trends = self._build_trends(inputs)
         centered = layers.Subtract(dtype="float32")([signals, pool()(signals)])
         stride = int(np.clip(window // _FRAME_COUNT, 1, _MAX_STRIDE))
 
@@ -102,14 +102,12 @@ def configure_window_network(shape: tuple[int, ...], settings: Settings) -> Mode
     training = _DEFAULTS.configure_training(settings)
     network = WindowNetwork(
         shape=shape,
-        # Enough for a linear baseline with all requested features.
+        # Enough for all requested features to be linear.
         trend_count=min(math.ceil(settings.candidate_count / channel_count), shape[0]),
         filter_count=_DEFAULTS.get_min_width(training),
         bottleneck_width=max(2, settings.candidate_count // 4),
     )
-    inputs = keras.Input(shape, dtype="float32")
-    linear_model = keras.Model(inputs, network.build_trends(inputs))
-    return ModelConfig(None, network, network.layout, linear_model, training)
+    return ModelConfig(None, network, network.layout, training)
 
 
 def _build_bands(signals: KerasTensor) -> list[KerasTensor]:

@@ -1,67 +1,70 @@
-"""Separates outliers, which would dominate every covariance, from extreme values of the signal."""
+"""Divides extreme values into missing-value codes, signal that recurs, and isolated spikes.
 
+Codes and spikes would dominate every covariance, so `fit` excludes their pairs. Only codes are
+ever replaced.
+"""
+
+import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from keras_powersfa._data.chunking import sample_indices
 from keras_powersfa._data.series.dataset import Series, get_unwindowed_series
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
-from keras_powersfa.estimator.preprocessing.bounds import Bounds
+from keras_powersfa.estimator.preprocessing.bounds import Bounds, apply_bounds, is_standard_code
 from keras_powersfa.estimator.preprocessing.scaling import get_statistics_shape, group_by_channel
 from keras_powersfa.estimator.preprocessing.tails import (
     EXTREME_WIDTHS,
     MIN_VALUE_COUNT,
     Extremes,
-    Fences,
     compute_fences,
+    find_persistent,
     scan_tails,
 )
 
-# New data is clipped this many widths beyond the range of the training data. Linear features
-# can follow a drift, but a network extrapolates arbitrarily.
-_NETWORK_CLIP_WIDTHS, _LINEAR_CLIP_WIDTHS = 0.5, 3
-# This many consecutive extreme rows are a state of the system.
+# A network extrapolates arbitrarily, so its input is clipped this many widths beyond the range of
+# the training data.
+_CLIP_WIDTHS = 0.5
+# Extreme values are signal if there are this many, and they persist or are frequent.
 MIN_STATE_ROWS = 10
-# The significance level at which extreme values count as clustered in time, per timescale.
-_SIGNIFICANCE = 1e-4
-# Files mark missing values by nines, such as -999 or 9999.9, or by at least this magnitude.
-_MIN_HUGE_CODE = 1e20
+# They persist in runs of this many rows, and are frequent if this fraction of the pairs reads one.
+_MIN_RUN_LENGTH, _MIN_PAIR_FRACTION = 3, 0.25
+_MIN_CODE_COUNT = 3
 _SAMPLE_VALUES = 1 << 21
+_NO_ROWS = np.zeros(0, int)
 
 
 class Outliers(NamedTuple):
-    """The indices of the rows with a missing value, and two bounds that agree on the data."""
+    """The bounds for a network, and the indices of outliers among the scanned rows."""
 
-    rows: np.ndarray
-    network_bounds: Bounds | None = None
-    linear_bounds: Bounds | None = None
-
-
-NO_OUTLIERS = Outliers(np.zeros(0, int))
+    bounds: Bounds | None
+    code_indices: np.ndarray = _NO_ROWS
+    spike_indices: np.ndarray = _NO_ROWS
 
 
 def exclude_outliers(
     series: Series, *, per_value: bool, fitted_bounds: Bounds | None = None
-) -> tuple[Series, Outliers]:
-    """Drop the pairs that read a missing value, unless they are the majority.
+) -> tuple[Series, Bounds | None, np.ndarray]:
+    """Return `series` without the pairs that read an outlier, its bounds, and the outlier rows.
 
-    Values that are missing by `fitted_bounds` count too.
+    If that would exclude most pairs, those with a code are kept, and failing that all. Values that
+    are missing by `fitted_bounds` count as codes too.
     """
-    unwindowed, window = get_unwindowed_series(series), series.recordings.window
-    outliers = find_outliers(unwindowed.recordings, unwindowed.pairs, per_value, window)
-    rows = outliers.rows
+    (recordings, pairs, *_), window = get_unwindowed_series(series), series.recordings.window
+    bounds, codes, spikes = find_outliers(recordings, pairs, per_value, window)
     if fitted_bounds is not None:
-        masks = map(fitted_bounds.find_missing, unwindowed.recordings.iter_chunks(unwindowed.pairs))
+        masks = map(fitted_bounds.find_missing, recordings.iter_chunks(pairs))
         is_missing = np.concatenate([mask.reshape(len(mask), -1).any(axis=1) for mask in masks])
-        rows = np.union1d(rows, np.flatnonzero(is_missing))
-    if rows.size:
-        pairs = series.pairs.exclude_time_indices(unwindowed.pairs.get_time_indices(rows), window)
-        if 2 * pairs.pair_count > series.pairs.pair_count:
-            series = series._replace(pairs=pairs)
-    return series, outliers._replace(rows=np.sort(unwindowed.pairs.get_rows(rows)))
+        codes = np.union1d(codes, np.flatnonzero(is_missing))
+    outliers = np.union1d(codes, spikes)
+    for indices in filter(len, (outliers, spikes)):
+        remaining = series.pairs.exclude_time_indices(pairs.get_time_indices(indices), window)
+        if 2 * remaining.pair_count > series.pairs.pair_count:
+            series = series._replace(pairs=remaining)
+            break
+    return series, bounds, np.sort(pairs.get_rows(outliers))
 
 
 def find_outliers(
@@ -69,110 +72,106 @@ def find_outliers(
 ) -> Outliers:
     """Scan the paired rows, or with `pairs=None` all rows, which then have no order in time."""
     row_count = recordings.row_count if pairs is None else pairs.row_count
+    open_bounds = make_open_bounds(recordings, pairs, per_value)
     if row_count < MIN_VALUE_COUNT or recordings.dtype.kind == "b":
-        return NO_OUTLIERS
-    sample_size = max(
-        _SAMPLE_VALUES // recordings.row_size, 4 * MIN_VALUE_COUNT if per_value else 16
+        return Outliers(open_bounds)
+    sample = _sample_values(recordings, pairs, per_value)
+    fences = compute_fences(sample)
+    chunks = (apply_bounds(rows, open_bounds) for rows in recordings.iter_chunks(pairs))
+    maxima, extremes, code_indices = scan_tails(
+        (group_by_channel(rows, per_value) for rows in chunks), fences.threshold
     )
-    rows = sample_indices(row_count, sample_size)
-    sample = group_by_channel(
-        recordings.take(rows if pairs is None else pairs.get_rows(rows)), per_value
-    )
-    fences = compute_fences(sample.reshape(-1, sample.shape[-1]))
-    maxima, extremes = scan_tails(recordings, pairs, per_value, fences.extreme)
 
-    signals = {tail: _drop_codes(found) for tail, found in extremes.items()}
-    signal_tails = set(signals) if pairs is None else _find_clustered_tails(signals, row_count)
-    is_white = np.zeros(len(maxima), bool)
-    if pairs is not None and extremes:
-        is_white = _find_white_tails(recordings, pairs, per_value, sample_size)
-    limits, clips = np.full((2, len(maxima)), np.inf)
-    missing_rows = [NO_OUTLIERS.rows]
+    # Other codes show only in a time series of columns: equal pixels or nodes are common.
+    codes, signs = np.full(len(maxima), np.inf), np.repeat([1, -1], len(maxima) // 2)
+    if pairs is not None and sample.shape[1] == recordings.row_size:
+        for tail, found in extremes.items():
+            if not fences.is_sparse[tail]:
+                codes[tail] = _find_code(found, signs[tail])
+                is_code = found.values == codes[tail]
+                code_indices = np.union1d(code_indices, found.indices[is_code])
+                extremes[tail] = Extremes(found.indices[~is_code], found.values[~is_code])
+
+    extreme_rows = np.unique(np.concatenate([_NO_ROWS, *(e.indices for e in extremes.values())]))
+    is_frequent = pairs is None or 2 * window * len(extreme_rows) >= _MIN_PAIR_FRACTION * row_count
+    limits, spike_indices = np.full(len(maxima), np.inf), [_NO_ROWS]
     for tail, found in extremes.items():
-        limit = _find_limit(signals[tail], fences, tail, is_signal=tail in signal_tails)
-        is_outlier = found.values > limit
-        maxima[tail] = found.values[~is_outlier].max(initial=maxima[tail])
-        # Clipping keeps an unusual node of a graph unusual. In a window or in white noise it also
-        # keeps frequent spikes, whose rate can be a signal too weak for the test.
-        events = signals[tail].values[signals[tail].values > limit]
-        spike_count = len(events) if window > 1 else is_white[tail] * len(np.unique(events))
-        if pairs is None or spike_count >= MIN_STATE_ROWS:
-            clip, limit = limit, max(limit, fences.gross[tail])
-            is_clipped, is_outlier = is_outlier & (found.values <= limit), found.values > limit
-            if is_clipped.any():
-                clips[tail] = maxima[tail] = clip
-        if is_outlier.any():
+        # A burst of vibration alternates between the two tails.
+        opposite = extremes.get((tail + len(maxima) // 2) % len(maxima), found)
+        persistent = find_persistent(np.union1d(found.indices, opposite.indices), _MIN_RUN_LENGTH)
+        signal = found.values[is_frequent | np.isin(found.indices, persistent)]
+        limit = fences.threshold[tail] if fences.has_scale[tail] else np.inf
+        if len(signal) >= MIN_STATE_ROWS and fences.has_scale[tail]:
+            level = max(np.sort(signal)[-MIN_STATE_ROWS], np.median(signal))
+            limit = level + EXTREME_WIDTHS * (level - fences.median[tail])
+        is_spike = found.values > limit
+        maxima[tail] = found.values[~is_spike].max(initial=maxima[tail])
+        if is_spike.any():
             limits[tail] = limit
-            missing_rows.append(found.indices[is_outlier])
+            spike_indices.append(found.indices[is_spike])
 
     widths = np.tile(np.add(*np.split(maxima, 2)), 2)
     widths[widths <= 0] = np.inf  # A constant column has no scale.
     shape = 2, *get_statistics_shape(recordings.row_shape, per_value)
-
-    def make_bounds(width_count: float) -> Bounds:
-        clip = np.min([clips, limits, maxima + width_count * widths], axis=0)
-        limit = np.minimum(limits, np.maximum(fences.gross, clip))
-        (high, low), (above, below) = clip.reshape(shape), limit.reshape(shape)
-        return Bounds(-low, high, -below, above, fences.median.reshape(shape)[0])
-
+    high, low = np.minimum(limits, maxima + _CLIP_WIDTHS * widths).reshape(shape)
+    above, below = np.maximum(fences.threshold, maxima).reshape(shape)
+    fill = fences.median.reshape(shape)[0]
+    bounds = Bounds(-low, high, -below, above, fill, (signs * codes).reshape(shape))
     return Outliers(
-        rows=np.unique(np.concatenate(missing_rows)),
-        network_bounds=make_bounds(_NETWORK_CLIP_WIDTHS),
-        linear_bounds=make_bounds(_LINEAR_CLIP_WIDTHS),
+        _ignore_columns(bounds, recordings), code_indices, np.unique(np.concatenate(spike_indices))
     )
 
 
-def _drop_codes(extremes: Extremes) -> Extremes:
-    """Drop the conventional codes for missing values, which are no state even if they persist."""
-    magnitudes = np.abs(extremes.values)
-    powers = 10 ** np.ceil(np.log10(np.maximum(magnitudes, 999)))
-    is_nines = np.isclose(magnitudes[:, None], powers[:, None] - [1, 0.1], rtol=1e-7).any(axis=1)
-    return extremes.filter_by_mask(~is_nines & (magnitudes < _MIN_HUGE_CODE * (1 - 1e-7)))
+def make_open_bounds(
+    recordings: Recordings, pairs: PairIndex | None, per_value: bool
+) -> Bounds | None:
+    """Return bounds that change only the ignored columns, or None if there are none."""
+    if recordings.ignored_columns is None:
+        return None
+    shape = get_statistics_shape(recordings.row_shape, per_value)
+    fill = np.median(_sample_values(recordings, pairs, per_value), axis=0).reshape(shape)
+    high = np.full(shape, np.inf)
+    bounds = Bounds(-high, high, -high, high, fill, np.stack([high, -high]))
+    return _ignore_columns(bounds, recordings)
 
 
-def _find_white_tails(
-    recordings: Recordings, pairs: PairIndex, per_value: bool, pair_count: int
-) -> np.ndarray:
-    """Return the tails of the channels that have no significant autocorrelation of their signs."""
-    earlier, later = (
-        group_by_channel(recordings.take(rows), per_value).mean(axis=1, dtype=float)
-        for rows in pairs.get_evenly_spaced_pairs(pair_count)
+def _ignore_columns(bounds: Bounds, recordings: Recordings) -> Bounds:
+    if (is_ignored := recordings.ignored_columns) is None:
+        return bounds
+    assert bounds.codes is not None
+    low, high = (np.where(is_ignored, bounds.fill, limit) for limit in (bounds.low, bounds.high))
+    missing_low, missing_high, fill, *codes = (
+        np.broadcast_to(part, is_ignored.shape) for part in (*bounds[2:5], *bounds.codes)
     )
-    median = np.median(earlier, axis=0)
-    products = np.sign(earlier - median) * np.sign(later - median)
-    return np.tile(stats.norm.sf(products.sum(axis=0) / len(products) ** 0.5) > _SIGNIFICANCE, 2)
+    return Bounds(low, high, missing_low, missing_high, fill, np.stack(codes))
 
 
-def _find_clustered_tails(extremes: dict[int, Extremes], row_count: int) -> set[int]:
-    """Return the tails whose events have a varying rate, by themselves or all together.
+def _sample_values(recordings: Recordings, pairs: PairIndex | None, per_value: bool) -> np.ndarray:
+    """Return (values, channels), with standard codes and ignored pixels replaced by the median."""
+    size = max(_SAMPLE_VALUES // recordings.row_size, 4 * MIN_VALUE_COUNT if per_value else 16)
+    indices = (
+        sample_indices(recordings.row_count, size) if pairs is None else pairs.sample_rows(size)
+    )
+    rows = recordings.take(indices)
+    is_missing = is_standard_code(rows)
+    if recordings.ignored_columns is not None:
+        is_missing |= recordings.ignored_columns
+    channel_count = math.prod(get_statistics_shape(recordings.row_shape, per_value))
+    sample, is_missing = rows.reshape(-1, channel_count), is_missing.reshape(-1, channel_count)
+    if not is_missing.any():
+        return sample
+    medians = np.ma.median(np.ma.array(sample, mask=is_missing), axis=0).filled(0)
+    return np.where(is_missing, medians, sample)
 
-    The test counts the pairs of events within each distance, on a circle to avoid edge effects.
+
+def _find_code(extremes: Extremes, sign: int) -> float:
+    """Return the exact value that most of a tail consists of, or infinity.
+
+    A value that persists is a set point or a shutdown instead, unless it is negative.
     """
-    distances = row_count // 2 ** np.arange(3, row_count.bit_length())
-    counts = {}
-    for tail, found in extremes.items():
-        onsets = found.indices[found.find_onsets()]
-        if len(onsets) >= MIN_STATE_ROWS:
-            stops = np.searchsorted(np.r_[onsets, onsets + row_count], onsets + distances[:, None])
-            observed = (stops - np.arange(len(onsets)) - 1).sum(axis=1)
-            counts[tail] = observed, len(onsets) * (len(onsets) - 1) * distances / row_count
-
-    def is_clustered(observed: np.ndarray, expected: np.ndarray) -> bool:
-        return bool(stats.poisson.sf(observed - 1, expected).min() < _SIGNIFICANCE)
-
-    clustered = {tail for tail, pair_counts in counts.items() if is_clustered(*pair_counts)}
-    others = [pair_counts for tail, pair_counts in counts.items() if tail not in clustered]
-    return set(counts) if others and is_clustered(*np.sum(others, axis=0)) else clustered
-
-
-def _find_limit(extremes: Extremes, fences: Fences, tail: int, *, is_signal: bool) -> float:
-    """Return the value above which a tail holds only outliers. States lie below it."""
-    if not fences.has_scale[tail]:
-        return float(extremes.values.max(initial=fences.extreme[tail]))
-    is_in_state = extremes.compute_run_lengths() >= MIN_STATE_ROWS
-    supported = np.sort(extremes.values if is_signal else extremes.values[is_in_state])
-    if len(supported) < MIN_STATE_ROWS:
-        return float(fences.extreme[tail])
-    reference = supported[-MIN_STATE_ROWS]
-    limit = reference + EXTREME_WIDTHS * (reference - fences.median[tail])
-    return float(extremes.values[is_in_state].max(initial=limit))
+    values, counts = np.unique(extremes.values, return_counts=True)
+    value, count = values[counts.argmax()], counts.max()
+    persistent = find_persistent(extremes.indices[extremes.values == value], _MIN_RUN_LENGTH)
+    is_state = sign * value >= 0 and 2 * len(persistent) >= count
+    is_code = count >= _MIN_CODE_COUNT and 2 * count > len(extremes.values) and not is_state
+    return float(value) if is_code else np.inf

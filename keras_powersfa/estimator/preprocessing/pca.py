@@ -12,7 +12,7 @@ from sklearn.utils.extmath import randomized_svd
 from keras_powersfa._closed_form.moments import compute_column_moments
 from keras_powersfa.estimator.datasets import Dataset, SeriesDataset
 
-_SAMPLE_ROWS = 8192
+SAMPLE_ROWS = 8192
 # A sample of up to 64 MiB is held in memory.
 _MAX_CACHED_VALUES = 1 << 24
 _OVERSAMPLING, _ITERATIONS = 32, 3
@@ -37,11 +37,13 @@ class Sample:
         dataset: The source of the rows.
         model: Applied to the inputs, if given.
         weights: A factor per column.
+        row_count: The maximum number of rows.
     """
 
     dataset: Dataset
     model: keras.Model | None = None
     weights: np.ndarray | float = 1.0
+    row_count: int = SAMPLE_ROWS
 
     @property
     def width(self) -> int:
@@ -50,17 +52,15 @@ class Sample:
         )
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        dataset, rows = self.dataset, self.dataset.sample_rows(_SAMPLE_ROWS)
-        is_raw = self.model is None
-        for chunk in (
-            dataset.iter_inputs(rows) if is_raw else dataset.iter_outputs(self.model, rows)
+        for chunk in self.dataset.iter_outputs(
+            self.model, self.dataset.sample_rows(self.row_count)
         ):
-            yield chunk.reshape(len(chunk), -1) * self.weights
+            yield chunk * self.weights
 
 
 def compute_column_weights(dataset: SeriesDataset) -> np.ndarray:
     """Return the inverse RMS step of each scaled column, which emphasises slow columns."""
-    earlier_rows, later_rows = dataset.pairs.get_evenly_spaced_pairs(_SAMPLE_ROWS)
+    earlier_rows, later_rows = dataset.pairs.get_evenly_spaced_pairs(SAMPLE_ROWS)
     squares = np.zeros(dataset.recordings.row_size)
     if len(earlier_rows):
         chunks = zip(
@@ -77,7 +77,7 @@ def fit_pca(sample: Sample, component_count: int) -> Projection:
 
     Full whitening would amplify the noise of the weakest components.
     """
-    if sample.width * _SAMPLE_ROWS <= _MAX_CACHED_VALUES:
+    if sample.width * SAMPLE_ROWS <= _MAX_CACHED_VALUES:
         rows = np.concatenate(list(sample))
         mean = compute_column_moments([rows]).mean.astype(np.float32)
         _, singular_values, components = randomized_svd(

@@ -21,7 +21,7 @@ _MIN_GAP = 0.5
 # Across the gap, the sigmoid rises from 0.0003 to 0.9997.
 _LOGIT_RANGE = 16
 # The slowest linear features are searched, as many as fit in this many values.
-_MAX_VALUES, _MAX_FEATURES = 1 << 24, 32
+_MAX_VALUES, MAX_FEATURES = 1 << 24, 32
 
 
 class _Gap(NamedTuple):
@@ -36,7 +36,7 @@ class _Gap(NamedTuple):
 
 def find_states(dataset: SeriesDataset, directions: np.ndarray) -> Projection:
     """Return one logit per rare state, given linear features of the scaled rows, slowest first."""
-    directions = directions[: np.clip(_MAX_VALUES // dataset.row_count, 1, _MAX_FEATURES)]
+    directions = directions[: np.clip(_MAX_VALUES // dataset.row_count, 1, MAX_FEATURES)]
     gaps: list[_Gap] = []
     if int(_MAX_STATE_FRACTION * dataset.row_count) > MIN_STATE_ROWS:
         projection = directions.T.astype(np.float32)

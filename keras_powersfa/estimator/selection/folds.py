@@ -13,7 +13,11 @@ _BLOCK_COUNT = 40
 _GROUP_COUNT = 10
 # A single split holds out no more pairs: they would not change any decision.
 _MAX_VALIDATION_PAIRS = 20_000
-_MIN_PERIOD_COUNT = 3
+_MIN_GROUP_COUNT = 3
+# A series of fewer pairs than this many spans has too few independent ones to validate on.
+_MIN_SPAN_COUNT = 10
+# In a shorter block, a network could interpolate between the training rows on either side.
+_MIN_BLOCK_PAIRS = 150
 
 
 class Fold(NamedTuple):
@@ -50,16 +54,21 @@ def make_folds(
         fraction = 1 / split_count
         offsets = [index * fraction for index in range(split_count)]
     # Each block costs `span` training pairs on either side, so a long lag gets fewer blocks.
-    # Very short blocks would also be too correlated with the training rows beside them.
-    min_length = max(4 * span, math.isqrt(pairs.pair_count) // 2)
-    period_count = min(_BLOCK_COUNT // split_count, int(fraction * pairs.pair_count / min_length))
-    period_count = max(period_count, _MIN_PERIOD_COUNT)
-    if fraction * pairs.pair_count < period_count:
+    held_out_count = fraction * pairs.pair_count
+    min_length = max(4 * span, _MIN_BLOCK_PAIRS)
+    period_count = max(min(_BLOCK_COUNT // split_count, int(held_out_count / min_length)), 1)
+    # Too few blocks to fill the groups are divided into adjacent parts.
+    max_group_count = min(int(held_out_count / (4 * span)), _GROUP_COUNT)
+    part_count = max(max_group_count // period_count, math.ceil(_MIN_GROUP_COUNT / period_count))
+    group_count = min(period_count * part_count, _GROUP_COUNT)
+    if held_out_count < period_count * part_count or pairs.pair_count < _MIN_SPAN_COUNT * span:
         return []
     folds = []
     for offset in offsets:
-        edges = np.arange(period_count)[:, None] + np.array([offset, offset + fraction])
-        first, stop = np.rint(edges * pairs.pair_count / period_count).astype(int).T
+        offsets_in_period = offset + np.linspace(0, fraction, part_count + 1)
+        edges = np.arange(period_count)[:, None] + offsets_in_period
+        edges = np.rint(edges * pairs.pair_count / period_count).astype(int)
+        first, stop = edges[:, :-1].ravel(), edges[:, 1:].ravel()
         blocks = np.c_[pairs.get_start_indices(first), pairs.get_start_indices(stop - 1) + 1]
         folds.append(
             Fold(
@@ -67,7 +76,7 @@ def make_folds(
                     blocks + np.array([-span, span]), inside=False
                 ),
                 validation=pairs.filter_by_start_index(blocks, inside=True),
-                groups=[blocks[i::_GROUP_COUNT] for i in range(min(period_count, _GROUP_COUNT))],
+                groups=[blocks[index::group_count] for index in range(group_count)],
             )
         )
     # With a lag near the length of a period, the margins leave too few pairs to train on.

@@ -25,9 +25,6 @@ from keras_powersfa.estimator.selection.alignment import RANK_TOLERANCE, align_m
 
 # Candidate values of `floor`, from no regularisation to the whole variance of the hidden units.
 _FLOORS = (0.0, 0.1, 1.0)
-# Added to the score of a network, the best of whose candidates beats linear SFA by chance alone.
-# It is divided by the number of folds, which reduce that chance.
-_NETWORK_PENALTY = 0.1
 
 
 class MemberStatistics(NamedTuple):
@@ -56,6 +53,13 @@ class Validation(NamedTuple):
     pair_count: float
 
 
+class HeldOutFeatures(NamedTuple):
+    """The training Δ-values of ordered features, and their moments on each held-out group."""
+
+    training_deltas: np.ndarray
+    groups: list[Moments]
+
+
 class Readout:
     """A candidate readout, with its features ordered by out-of-fold Δ.
 
@@ -65,13 +69,9 @@ class Readout:
     """
 
     def __init__(
-        self,
-        members: list[MemberStatistics],
-        matrices: list[np.ndarray],
-        count: int,
-        is_linear: bool,
+        self, members: list[MemberStatistics], matrices: list[np.ndarray], count: int
     ) -> None:
-        self.is_linear, self.count = is_linear, count
+        self.count = count
         self.alignment = align_members([member.sample for member in members], matrices)
         self.groups = self.alignment.pool_moments([member.validation for member in members])
         (self._training,) = self.alignment.pool_moments([[member.training] for member in members])
@@ -80,7 +80,7 @@ class Readout:
     def refit_without_groups(self) -> list[np.ndarray]:
         """For each group, return the nearest match to `features` that the other groups yield."""
         refits = []
-        for others in _iter_complements(self.groups):
+        for others in iter_complements(self.groups):
             slowest = _solve_replicated_sfa(others, self.count)
             overlap = self.features @ merge_moments(others).covariance @ slowest.T
             refits.append(linalg.polar(overlap)[0] @ slowest)
@@ -96,19 +96,24 @@ class Readout:
             held_out = np.maximum(compute_feature_deltas(merge_moments(groups)), training)
             concentration = np.diag(_compute_concentration(self.groups, self.features))
             deltas[: len(held_out)] = held_out * concentration
-        penalty = 0 if self.is_linear else _NETWORK_PENALTY / len(self.alignment.matrices)
-        return float(np.log(np.clip(deltas, MIN_DELTA, MAX_DELTA)).sum() + penalty)
+        return float(np.log(np.clip(deltas, MIN_DELTA, MAX_DELTA)).sum())
+
+    def validate(self) -> HeldOutFeatures:
+        """Order the features on the training pairs, as the export does, and evaluate them."""
+        deltas, rotation = solve_readout_sfa(self._training.project(self.features))
+        refits = (rotation @ refit for refit in self.refit_without_groups())
+        return HeldOutFeatures(deltas, list(map(Moments.project, self.groups, refits)))
 
 
 def summarize_validation(groups: list[Moments]) -> Validation:
     """Pool the moments that features have on each group of held-out pairs."""
     total = merge_moments(groups)
-    logs = [_compute_log_deltas(merge_moments(others)) for others in _iter_complements(groups)]
+    logs = [_compute_log_deltas(merge_moments(others)) for others in iter_complements(groups)]
     log_errors = np.sqrt((len(groups) - 1) * np.var(logs, axis=0))
     return Validation(compute_feature_deltas(total), log_errors, total.pair_count)
 
 
-def _iter_complements(groups: list[Moments]) -> Iterator[list[Moments]]:
+def iter_complements(groups: list[Moments]) -> Iterator[list[Moments]]:
     return (groups[:index] + groups[index + 1 :] for index in range(len(groups)))
 
 
@@ -117,7 +122,7 @@ def _compute_concentration(groups: list[Moments], features: np.ndarray) -> np.nd
 
     It is near the identity, but very large for a feature that varies in only one group.
     """
-    complements = _iter_complements([group.project(features) for group in groups])
+    complements = iter_complements([group.project(features) for group in groups])
     variances, axes = np.linalg.eigh([merge_moments(others).covariance for others in complements])
     return (axes / np.maximum(variances, RANK_TOLERANCE)[:, None] @ axes.mT).mean(axis=0)
 
@@ -150,22 +155,20 @@ def select_readout(members: list[MemberStatistics], count: int, min_count: int =
 
 
 def _iter_candidates(members: list[MemberStatistics], count: int) -> Iterator[Readout]:
-    """Yield readouts of the linear units, of the trained outputs, and of all units per ridge."""
-    width, trainings = len(members[0].trained_readout), [member.training for member in members]
-    linear = [np.eye(member.sample.shape[1])[: member.linear_count] for member in members]
-    options = [list(map(_solve_in_span, trainings, linear))]
-    options.append([_solve_in_span(member.training, member.trained_readout) for member in members])
+    """Yield readouts of the trained outputs, and of all units per ridge."""
+    width = len(members[0].trained_readout)
+    options = [[_solve_in_span(member.training, member.trained_readout) for member in members]]
     for floor in _FLOORS:
         options.append(
             [solve_regularized_sfa(m.training, floor, width, m.linear_count) for m in members]
         )
-    for index, matrices in enumerate(options):
+    for matrices in options:
         # With `count` features per member, the training pairs alone choose the features. That is
         # better where few pairs are held out.
         for size in (count, width) if all(map(len, matrices)) else ():
-            yield Readout(members, [m[:size] for m in matrices], count, is_linear=index == 0)
+            yield Readout(members, [m[:size] for m in matrices], count)
 
 
 def _solve_in_span(moments: Moments, basis: np.ndarray) -> np.ndarray:
     """Return the combinations of the rows of `basis`, slowest first."""
-    return solve_readout_sfa(moments.project(basis))[1] @ basis if len(basis) else basis
+    return solve_readout_sfa(moments.project(basis))[1] @ basis

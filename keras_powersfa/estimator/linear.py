@@ -1,0 +1,188 @@
+"""The linear candidate: regularised linear SFA, with a ridge that cross-validation selects."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+from scipy import linalg
+from sklearn.preprocessing import normalize
+
+from keras_powersfa._closed_form.moments import Moments, compute_series_moments, merge_moments
+from keras_powersfa._closed_form.ridge import LinearSolution, iter_ridge_solutions
+from keras_powersfa._closed_form.slowness import (
+    MAX_DELTA,
+    MIN_DELTA,
+    compute_feature_deltas,
+    compute_whitening_matrix,
+    get_rounding_error,
+)
+from keras_powersfa._data.series.pair_index import PairIndex
+from keras_powersfa.estimator.datasets import SeriesDataset
+from keras_powersfa.estimator.models.blocks import build_linear_model
+from keras_powersfa.estimator.preprocessing.pca import SAMPLE_ROWS, Sample, fit_pca
+from keras_powersfa.estimator.preprocessing.scaling import is_image
+
+_RIDGES = (0, 1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 1e3)
+# Contiguous blocks, since rows that are close in time are not independent.
+_BLOCK_COUNT, _MIN_BLOCK_PAIRS = 5, 4
+# A ridge's score adds this fraction of the excess of held-out over training log Δ. Held-out values
+# are noisy on short data, and of two that are similar, the one with less overfitting is safer.
+_OVERFITTING_PENALTY = 0.2
+# The smallest ridge within this of the best score is selected, so long series get exact SFA.
+_SCORE_TOLERANCE = 0.02
+# `model_` receives centred float32 rows, so it cannot use a finer direction.
+_RESOLUTION = 1e-5
+# The time is cubic in the dimension. Above this one, only the last block is validated, and images
+# and windows are reduced; so are tables above `_MAX_COLUMNS`.
+_MAX_FOLDED_DIMENSION, _MAX_COLUMNS = 1024, 4096
+# Up to these sizes, rows are reduced to their span, which is exact; else to principal components.
+_MAX_SPAN_ROWS, _MAX_SAMPLE_VALUES = 2048, 1 << 27
+_PRINCIPAL_COMPONENT_COUNT, _MIN_SAMPLE_ROWS = 256, 1024
+
+
+class LinearSolver:
+    """Selects the ridge for the `count` slowest features of `dataset`, and solves with it.
+
+    Attributes:
+        is_reduced: Whether the features are restricted to a basis of the scaled rows.
+        rank: The number of independent features.
+        ridge: The selected λ of `iter_ridge_solutions`; 0 if the series is too short to validate.
+    """
+
+    def __init__(self, dataset: SeriesDataset, count: int) -> None:
+        self._basis, is_truncated = _find_basis(dataset, count)
+        self.is_reduced, self._dataset = self._basis is not None, dataset
+        if self._basis is not None:
+            encoder = build_linear_model(dataset.recordings.row_shape, self._basis)
+            self._dataset = dataset.attach_encoder(encoder, dataset.get_chunk_size())
+        self._moments = self._compute_moments(dataset.pairs)
+        self._whitening = self._compute_whitening(self._moments)
+        self.rank, self.ridge = len(self._whitening), 0.0
+        if self.rank == 0:
+            raise ValueError("All columns of the data are constant: its rank is 0.")
+
+        self._is_folded = not is_truncated and len(self._moments.mean) <= _MAX_FOLDED_DIMENSION
+        self._blocks: list[Moments] = []
+        if dataset.pairs.pair_count >= _BLOCK_COUNT * _MIN_BLOCK_PAIRS:
+            blocks = _split_blocks(dataset)
+            if not self._is_folded:
+                blocks = [_get_leading_pairs(dataset), blocks[-1]]
+            self._blocks = list(map(self._compute_moments, blocks))
+            self.ridge = self._select_ridge(count)
+
+    def solve(self, count: int, pairs: PairIndex | None = None) -> LinearSolution:
+        """Return up to `count` features of the scaled rows, fitted on `pairs` or on all pairs."""
+        moments = self._moments if pairs is None else self._compute_moments(pairs)
+        return self._solve_in_input_space(moments, self.ridge, count)
+
+    def solve_exactly(self, count: int) -> np.ndarray:
+        """Return the weights of up to `count` features without a ridge."""
+        return self._solve_in_input_space(self._moments, 0, count).matrix
+
+    def iter_held_out_groups(
+        self, count: int, dataset: SeriesDataset
+    ) -> Iterator[tuple[LinearSolution, PairIndex]]:
+        """Yield groups of the pairs of `dataset`, each with a solution fitted without it."""
+        for index, (training, _) in enumerate(self._iter_folds()):
+            solution = self._solve_in_input_space(training, self.ridge, count)
+            block = _split_blocks(dataset)[index if self._is_folded else -1]
+            # A standard error needs several groups.
+            for group in [block] if self._is_folded else _split_evenly(block, margin=0):
+                yield solution, group
+
+    def _iter_folds(self) -> Iterator[tuple[Moments, Moments]]:
+        """Yield the training and the validation moments."""
+        blocks = self._blocks
+        for index in range(0 if self._is_folded else 1, len(blocks)):
+            yield merge_moments(blocks[:index] + blocks[index + 1 :]), blocks[index]
+
+    def _select_ridge(self, count: int) -> float:
+        scores, total_weight = np.zeros(len(_RIDGES)), 0.0
+        weights = 1 / np.arange(1, count + 1)  # Users rely most on the first features.
+        for training, validation in self._iter_folds():
+            for index, solution in enumerate(self._iter_solutions(training, _RIDGES, count)):
+                features = validation.project(solution.matrix)
+                # The variance within one block would miss most of a slow feature's.
+                offset = features.mean - solution.mean
+                features.scatter += features.count * np.outer(offset, offset)
+                held_out, fitted = np.log(
+                    np.clip(
+                        [compute_feature_deltas(features), solution.deltas], MIN_DELTA, MAX_DELTA
+                    )
+                )
+                score = held_out + _OVERFITTING_PENALTY * (held_out - fitted)
+                scores[index] += validation.step_weight * weights[: len(score)] @ score
+            total_weight += validation.step_weight * weights.sum()
+        return _RIDGES[np.argmax(scores <= scores.min() + _SCORE_TOLERANCE * total_weight)]
+
+    def _solve_in_input_space(self, moments: Moments, ridge: float, count: int) -> LinearSolution:
+        (solution,) = self._iter_solutions(moments, [ridge], count)
+        if self._basis is None:
+            return solution
+        return solution._replace(matrix=solution.matrix @ self._basis)
+
+    def _iter_solutions(
+        self, moments: Moments, ridges: Iterable[float], count: int
+    ) -> Iterator[LinearSolution]:
+        if moments is self._moments:
+            return iter_ridge_solutions(moments, self._whitening, ridges, count)
+        moments = replace(moments, allows_few_pairs=True)  # Validation rejects such features.
+        return iter_ridge_solutions(moments, self._compute_whitening(moments), ridges, count)
+
+    def _compute_moments(self, pairs: PairIndex) -> Moments:
+        dataset = self._dataset.select_pairs(pairs)
+        if self.is_reduced:
+            return compute_series_moments(dataset.iter_inputs(), pairs)
+        assert dataset.scaling is not None
+        mean, factor = dataset.scaling.mean, dataset.scaling.factor
+        # Unlike the scaling, this keeps float64.
+        chunks = (((rows - mean) * factor).reshape(len(rows), -1) for rows in dataset.iter_rows())
+        return compute_series_moments(chunks, pairs)
+
+    def _compute_whitening(self, moments: Moments) -> np.ndarray:
+        """Drop the directions within the rounding error, which follows the values' magnitude."""
+        recordings, scaling = self._dataset.recordings, self._dataset.scaling
+        if self.is_reduced or scaling is None:
+            error = get_rounding_error("float32", computed=True)
+            offset = np.sqrt(np.trace(moments.covariance) + moments.mean @ moments.mean)
+        else:
+            error = get_rounding_error(recordings.dtype, computed=False)
+            offset = np.broadcast_to(scaling.mean * scaling.factor, recordings.row_shape).ravel()
+        uncentered = replace(moments, mean=moments.mean + offset)
+        return compute_whitening_matrix(uncentered, error, _RESOLUTION)
+
+
+def _split_evenly(pairs: PairIndex, margin: int) -> list[PairIndex]:
+    """Cut `pairs` into contiguous blocks, `margin` pairs apart if that leaves half of them."""
+    count = min(_BLOCK_COUNT, pairs.pair_count)
+    edges = np.arange(count + 1) * pairs.pair_count // count
+    stops = np.append(edges[1:-1] - min(margin, edges[1] // 2), edges[-1])
+    return list(map(pairs.slice_pairs, edges[:-1], stops))
+
+
+def _split_blocks(dataset: SeriesDataset) -> list[PairIndex]:
+    return _split_evenly(dataset.pairs, margin=dataset.span)
+
+
+def _get_leading_pairs(dataset: SeriesDataset) -> PairIndex:
+    """Return the pairs before the last block and its margin."""
+    stop = (_BLOCK_COUNT - 1) * dataset.pairs.pair_count // _BLOCK_COUNT
+    return dataset.pairs.slice_pairs(0, max(stop - dataset.span, stop // 2, 1))
+
+
+def _find_basis(dataset: SeriesDataset, count: int) -> tuple[np.ndarray | None, bool]:
+    """Return orthonormal directions of wide rows, and whether they omit some of the variance."""
+    recordings, row_count = dataset.recordings, dataset.row_count
+    is_table = recordings.window == 1 and not is_image(recordings.row_shape)
+    if recordings.row_size <= min(row_count, _MAX_COLUMNS if is_table else _MAX_FOLDED_DIMENSION):
+        return None, False
+    max_rows = _MAX_SAMPLE_VALUES // recordings.row_size
+    if row_count <= min(_MAX_SPAN_ROWS, max_rows):
+        rows = np.concatenate(list(dataset.iter_outputs(None)))
+        return linalg.qr(rows.T, mode="economic", overwrite_a=True)[0].T, False
+    # Leading components are slow on the rows that determine them, so omit the validation block.
+    sample = Sample(
+        dataset.select_pairs(_get_leading_pairs(dataset)),
+        row_count=int(np.clip(max_rows, _MIN_SAMPLE_ROWS, SAMPLE_ROWS)),
+    )
+    return normalize(fit_pca(sample, max(_PRINCIPAL_COMPONENT_COUNT, count)).matrix), True
