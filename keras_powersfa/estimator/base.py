@@ -48,7 +48,9 @@ class NetworkTransformer(SlowTransformer):
         validate_integer("max_epochs", self.max_epochs)
         if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
             raise ValueError(f"`learning_rate` must be positive. Received: {self.learning_rate}")
-        if not (self.network is None or isinstance(self.network, keras.Model) or self._is_linear):
+        if not (
+            self.network is None or isinstance(self.network, keras.Model) or self._is_linear_only
+        ):
             raise TypeError(
                 "`network` must be a Keras model or, for `PowerSFA`, 'linear'. "
                 f"Received: network={self.network!r}"
@@ -64,7 +66,7 @@ class NetworkTransformer(SlowTransformer):
         return Settings(
             component_count=self.n_components,
             candidate_count=self.n_components,
-            network=None if self._is_linear else self.network,
+            network=None if self._is_linear_only else self.network,
             batch_size=self.batch_size,
             learning_rate=self.learning_rate,
             max_epochs=self.max_epochs,
@@ -73,7 +75,7 @@ class NetworkTransformer(SlowTransformer):
         )
 
     @property
-    def _is_linear(self) -> bool:
+    def _is_linear_only(self) -> bool:
         """Whether `network` requests linear features."""
         return False
 

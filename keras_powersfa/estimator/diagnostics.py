@@ -63,7 +63,7 @@ def warn_about_fit(
             "directions, and the features will not generalise. Check that time is the first "
             "axis; then use more rows, or reduce the data with PCA."
         )
-    if result.training is None and not options.is_linear:
+    if result.training is None and not options.is_linear_only:
         warn(
             f"The series is too short to train a network on: with {pairs.pair_count} pairs at "
             f"lag={pairs.lag}, too few can be held out, so the features are linear. Use more "

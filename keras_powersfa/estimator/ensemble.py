@@ -21,6 +21,7 @@ from keras_powersfa.estimator.selection.readout import (
     HeldOutFeatures,
     MemberStatistics,
     Readout,
+    fit_readout,
     select_readout,
 )
 from keras_powersfa.estimator.settings import Settings
@@ -103,9 +104,13 @@ def fit_ensemble(
             members.append(member)
             statistics.append(member.compute_statistics())
             if linear is not None:
-                readout = select_readout(statistics[-1:], count, min_count)
+                # Selecting the candidate on each network's own held-out pairs would bias its gain.
+                if len(members) == 1:
+                    readout = select_readout(statistics, count, min_count)
+                else:
+                    readout = fit_readout(statistics[-1], count, readout.candidate)
                 baseline = _validate_linear_features(dataset, member.fold, linear, count)
-                gains.append(measure_gain(readout.validate(), baseline))
+                gains.append(measure_gain(readout.validate_features(), baseline))
                 if not has_gain(gains, is_final=len(members) == len(folds)):
                     return None, training
     if linear is None or len(members) > 1:
@@ -145,7 +150,7 @@ def _iter_members(
 def _validate_linear_features(
     dataset: SeriesDataset, fold: Fold, linear: LinearSolver, count: int
 ) -> HeldOutFeatures:
-    solution = linear.solve(count, fold.training)
+    solution = linear.solve_sfa(count, fold.training)
     iter_units = partial(iter_features, [Branch(None, None, solution.matrix, dataset)])
     return HeldOutFeatures(solution.deltas, _compute_group_moments(dataset, fold, iter_units))
 

@@ -64,18 +64,18 @@ class LinearSolver:
         self._is_folded = not is_truncated and len(self._moments.mean) <= _MAX_FOLDED_DIMENSION
         self._blocks: list[Moments] = []
         if dataset.pairs.pair_count >= _BLOCK_COUNT * _MIN_BLOCK_PAIRS:
-            blocks = _split_blocks(dataset)
+            blocks = _split_blocks(dataset.pairs, dataset.span)
             if not self._is_folded:
                 blocks = [_get_leading_pairs(dataset), blocks[-1]]
             self._blocks = list(map(self._compute_moments, blocks))
             self.ridge = self._select_ridge(count)
 
-    def solve(self, count: int, pairs: PairIndex | None = None) -> LinearSolution:
+    def solve_sfa(self, count: int, pairs: PairIndex | None = None) -> LinearSolution:
         """Return up to `count` features of the scaled rows, fitted on `pairs` or on all pairs."""
         moments = self._moments if pairs is None else self._compute_moments(pairs)
         return self._solve_in_input_space(moments, self.ridge, count)
 
-    def solve_exactly(self, count: int) -> np.ndarray:
+    def solve_exact_sfa(self, count: int) -> np.ndarray:
         """Return the weights of up to `count` features without a ridge."""
         return self._solve_in_input_space(self._moments, 0, count).matrix
 
@@ -85,9 +85,9 @@ class LinearSolver:
         """Yield groups of the pairs of `dataset`, each with a solution fitted without it."""
         for index, (training, _) in enumerate(self._iter_folds()):
             solution = self._solve_in_input_space(training, self.ridge, count)
-            block = _split_blocks(dataset)[index if self._is_folded else -1]
+            block = _split_blocks(dataset.pairs, dataset.span)[index if self._is_folded else -1]
             # A standard error needs several groups.
-            for group in [block] if self._is_folded else _split_evenly(block, margin=0):
+            for group in [block] if self._is_folded else _split_blocks(block, margin=0):
                 yield solution, group
 
     def _iter_folds(self) -> Iterator[tuple[Moments, Moments]]:
@@ -152,22 +152,21 @@ class LinearSolver:
         return compute_whitening_matrix(uncentered, error, _RESOLUTION)
 
 
-def _split_evenly(pairs: PairIndex, margin: int) -> list[PairIndex]:
-    """Cut `pairs` into contiguous blocks, `margin` pairs apart if that leaves half of them."""
+def _get_block_limits(pairs: PairIndex, margin: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the starts and stops of blocks, `margin` pairs apart if that leaves half of them."""
     count = min(_BLOCK_COUNT, pairs.pair_count)
     edges = np.arange(count + 1) * pairs.pair_count // count
-    stops = np.append(edges[1:-1] - min(margin, edges[1] // 2), edges[-1])
-    return list(map(pairs.slice_pairs, edges[:-1], stops))
+    return edges[:-1], np.append(edges[1:-1] - min(margin, edges[1] // 2), edges[-1])
 
 
-def _split_blocks(dataset: SeriesDataset) -> list[PairIndex]:
-    return _split_evenly(dataset.pairs, margin=dataset.span)
+def _split_blocks(pairs: PairIndex, margin: int) -> list[PairIndex]:
+    return list(map(pairs.slice_pairs, *_get_block_limits(pairs, margin)))
 
 
 def _get_leading_pairs(dataset: SeriesDataset) -> PairIndex:
     """Return the pairs before the last block and its margin."""
-    stop = (_BLOCK_COUNT - 1) * dataset.pairs.pair_count // _BLOCK_COUNT
-    return dataset.pairs.slice_pairs(0, max(stop - dataset.span, stop // 2, 1))
+    _, stops = _get_block_limits(dataset.pairs, dataset.span)
+    return dataset.pairs.slice_pairs(0, stops[-2])
 
 
 def _find_basis(dataset: SeriesDataset, count: int) -> tuple[np.ndarray | None, bool]:

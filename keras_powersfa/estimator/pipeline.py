@@ -46,7 +46,7 @@ class SeriesSettings(NamedTuple):
     split_count: int | None
     validation_fraction: float
     distinct: bool
-    is_linear: bool
+    is_linear_only: bool
 
 
 class FitResult(NamedTuple):
@@ -73,9 +73,9 @@ class _SeriesFit:
 
     def compute_result(self) -> FitResult:
         selection, training = self._select_linear_features(), None
-        if folds := [] if self._options.is_linear else self._split_pairs():
+        if folds := [] if self._options.is_linear_only else self._split_pairs():
             selection, training = self._select_network_features(folds, selection)
-        elif self._linear.rank < self._count and not self._options.is_linear:
+        elif self._linear.rank < self._count and not self._options.is_linear_only:
             raise ValueError(
                 f"Too few rows to train {self._count} nonlinear features from "
                 f"{self._dataset.recordings.row_size} feature(s): too few pairs can be held out. "
@@ -96,8 +96,8 @@ class _SeriesFit:
 
     def _select_linear_features(self) -> Selection:
         for count in self._get_candidate_counts(self._linear.rank):
-            matrix = self._linear.solve(count).matrix
-            combination = self._combine([Branch(None, None, matrix, self._jittered)])
+            matrix = self._linear.solve_sfa(count).matrix
+            combination = self._combine_candidates([Branch(None, None, matrix, self._jittered)])
             if len(combination) == self._count:
                 break
 
@@ -124,7 +124,7 @@ class _SeriesFit:
                 return linear, training
             branches = ensemble.build_branches()
             require_rank(len(branches[0].matrix), settings)
-            if len(combination := self._combine(branches)) == self._count:
+            if len(combination := self._combine_candidates(branches)) == self._count:
                 break
         assert ensemble is not None
         if self._dataset.recordings.window > 1:  # Windows have no encoder.
@@ -138,7 +138,7 @@ class _SeriesFit:
             return [self._count]
         return sorted({min(max(count, 2 * self._count), max_count) for count in _CANDIDATE_COUNTS})
 
-    def _combine(self, branches: list[Branch]) -> np.ndarray:
+    def _combine_candidates(self, branches: list[Branch]) -> np.ndarray:
         """Return the requested combinations of the candidates; fewer if too few are distinct."""
         if not self._is_distinct:
             return np.eye(len(branches[0].matrix))
@@ -149,7 +149,7 @@ class _SeriesFit:
         return find_distinct_directions(sample, deltas, self._count) @ rotation
 
     def _compute_linear_deltas(self) -> np.ndarray:
-        solution, dataset = self._linear.solve(self._count), self._dataset
+        solution, dataset = self._linear.solve_sfa(self._count), self._dataset
         if dataset.recordings.window == 1:
             return solution.deltas
         features = iter_features([Branch(None, None, solution.matrix, dataset)])
@@ -187,7 +187,7 @@ class _SeriesFit:
         """Yield a configuration per fold, computing each only when it is needed."""
         dataset, linear = self._jittered, self._linear
         if settings.network is not None:
-            units = (linear.solve(settings.candidate_count, f.training).matrix for f in folds)
+            units = (linear.solve_sfa(settings.candidate_count, f.training).matrix for f in folds)
             return (configure_custom_network(dataset, settings, LogSlownessLoss, u) for u in units)
         if dataset.recordings.window > 1:
             config = configure_window_network(dataset.recordings.row_shape, settings)
@@ -199,9 +199,9 @@ class _SeriesFit:
         return repeat(config, len(folds))
 
     def _find_states(self) -> Branch | None:
-        if self._options.is_linear or not self._has_exact_linear_features:
+        if self._options.is_linear_only or not self._has_exact_linear_features:
             return None
-        states = find_states(self._dataset, self._linear.solve_exactly(MAX_FEATURES))
+        states = find_states(self._dataset, self._linear.solve_exact_sfa(MAX_FEATURES))
         if not len(states.matrix):
             return None
         model = build_state_model(self._dataset.recordings.row_shape, states.matrix, states.bias)

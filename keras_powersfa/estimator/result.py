@@ -8,8 +8,12 @@ import numpy as np
 from scipy import linalg
 
 from keras_powersfa._closed_form.kinetics import Kinetics, KineticsEstimator
-from keras_powersfa._closed_form.moments import compute_series_moments
-from keras_powersfa._closed_form.slowness import compute_feature_deltas, solve_readout_sfa
+from keras_powersfa._closed_form.moments import Moments, compute_series_moments
+from keras_powersfa._closed_form.slowness import (
+    MIN_DELTA,
+    compute_feature_deltas,
+    solve_readout_sfa,
+)
 from keras_powersfa.estimator.branches import (
     Branch,
     HeldOutPart,
@@ -20,6 +24,7 @@ from keras_powersfa.estimator.branches import (
 )
 from keras_powersfa.estimator.datasets import SeriesDataset
 from keras_powersfa.estimator.models.export import build_feature_model
+from keras_powersfa.estimator.selection.gain import Gain, has_gain
 from keras_powersfa.estimator.selection.readout import Validation
 from keras_powersfa.estimator.settings import Settings, require_rank
 
@@ -55,7 +60,7 @@ class Features(NamedTuple):
 def export_features(
     dataset: SeriesDataset, selection: Selection, states: Branch | None, settings: Settings
 ) -> Features:
-    """Whiten and order the features on all pairs, together with the `states` that are slower."""
+    """Whiten and order the features on all pairs, together with the `states` that improve them."""
     combination, count = selection.combination, len(selection.combination)
     branches = project_branches(selection.branches, combination)
     if states is not None:
@@ -63,11 +68,7 @@ def export_features(
         combination = linalg.block_diag(combination, states.matrix)
     chunks = list(iter_features(branches))
     moments = compute_series_moments(chunks, dataset.pairs)
-    # A state is a candidate only if it is slower than one of the selected features.
-    own_deltas = compute_feature_deltas(moments)
-    is_used = own_deltas < own_deltas[:count].max()
-    is_used[:count] = True
-    basis = np.eye(len(is_used))[is_used]
+    basis = _select_states(moments, count)
     deltas, rotation = (part[:count] for part in solve_readout_sfa(moments.project(basis)))
     require_rank(len(rotation), settings)
     rotation = rotation @ basis
@@ -91,6 +92,17 @@ def export_features(
         components=_compute_components(dataset, branches),
         patterns=patterns,
     )
+
+
+def _select_states(moments: Moments, count: int) -> np.ndarray:
+    """Return unit vectors: the first `count` features, and the states that improve on them."""
+    own_deltas, identity = compute_feature_deltas(moments), np.eye(len(moments.mean))
+    is_used = own_deltas < own_deltas[:count].max()
+    is_used[:count] = True
+    bases = identity[:count], identity[is_used]
+    before, after = (solve_readout_sfa(moments.project(basis))[0][:count] for basis in bases)
+    gains = np.log(np.maximum(before, MIN_DELTA) / np.maximum(after[: len(before)], MIN_DELTA))
+    return bases[has_gain([Gain(gains, np.zeros_like(gains))], is_final=True)]
 
 
 def _compute_components(dataset: SeriesDataset, branches: list[Branch]) -> np.ndarray | None:

@@ -90,7 +90,8 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         is_linear_: Whether the features are linear, and so those of `network="linear"`.
         mean_: The mean of each value of the flattened row or window, oldest row first.
         components_: If `is_linear_`, the weights for which `(X - mean_) @ components_.T` gives the
-            features of flattened rows or windows; else None. Ignored columns have weight 0.
+            features of flattened rows or windows; else None. Ignored columns have weight 0, so
+            pass `numpy.nan_to_num(X)` if they hold NaN.
         patterns_: Of shape (components, columns), the regression of each column on the features,
             in the input's units. Unlike the weights, it shows where a feature appears in the data.
             It is NaN for ignored columns.
@@ -176,7 +177,7 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         asks_for_one_split = self.validation_fraction != _DEFAULT_VALIDATION_FRACTION
         split_count = self.n_splits or (1 if asks_for_one_split else None)
         options = SeriesSettings(
-            split_count, self.validation_fraction, self.distinct, self._is_linear
+            split_count, self.validation_fraction, self.distinct, self._is_linear_only
         )
         with limit_blas_threads():
             result = fit_series(dataset, settings, options)
@@ -274,7 +275,7 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         )
 
     @property
-    def _is_linear(self) -> bool:
+    def _is_linear_only(self) -> bool:
         return isinstance(self.network, str) and self.network == "linear"
 
     def _validate_parameters(self) -> Settings:
@@ -299,7 +300,7 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
     def _fit_scaling(
         self, recordings: Recordings, pairs: PairIndex, bounds: Bounds | None
     ) -> Scaling:
-        if not self.scale and not self._is_linear:
+        if not self.scale and not self._is_linear_only:
             return make_identity_scaling(bounds)
         is_table = self._is_table(recordings)
         standard = fit_standard_scaling(recordings, pairs, per_value=is_table, bounds=bounds)

@@ -44,7 +44,7 @@ def test_codes_for_missing_values_are_found_at_any_frequency(fraction, code):
     assert np.abs(bounded[is_missing]).max() < 0.1
 
 
-@pytest.mark.parametrize("code", [-9999, 9999, 32767, -8888])
+@pytest.mark.parametrize("code", [-9999, 9999, 32767, -8888, 99, 255, -32000, 1e6])
 @pytest.mark.parametrize("rows", [TIME[::80], TIME[3000:3400], np.r_[5, 900:960, 7000:7003]])
 def test_a_code_is_missing_at_regular_intervals_and_in_blocks(rows, code):
     x, _ = make_rows(1)
@@ -69,6 +69,19 @@ def test_isolated_spikes_are_found_and_saturate(seed):
     rows, bounded = find_outliers(x)
     np.testing.assert_array_equal(rows, np.flatnonzero(is_spike))
     assert (bounded[is_spike, seed % 2] > bounded[~is_spike, seed % 2].max()).all()
+
+
+@pytest.mark.parametrize(
+    ("row_count", "spike_count", "window"),
+    [(30, 1, 1), (300, 3, 1), (300, 12, 1), (10_000, 500, 1), (4000, 20, 30)],
+)
+def test_isolated_spikes_in_a_slow_column_are_found_at_any_frequency(
+    row_count, spike_count, window
+):
+    x, rng = make_rows(2)
+    x, spike_rows = x[:row_count], np.sort(rng.choice(row_count, spike_count, replace=False))
+    x[spike_rows, 0] = rng.uniform(50, 500, spike_count)
+    np.testing.assert_array_equal(find_outliers(x, window)[0], spike_rows)
 
 
 def test_a_state_is_kept_beside_a_glitch_and_a_code_in_its_column():
@@ -110,9 +123,10 @@ def test_events_that_recur_are_unchanged(period, duration, window, noise_std):
     assert bounded is x
 
 
-def test_a_shutdown_at_exactly_zero_is_kept_and_a_dropout_is_replaced():
+@pytest.mark.parametrize("level", [0, -50, 1500])
+def test_a_state_at_an_exact_level_is_kept_and_a_dropout_is_replaced(level):
     x = 100 + make_rows(0)[0]
-    x[3000:3050, 0], x[::500, 1] = 0, 0
+    x[3000:3050, 0], x[::500, 1] = level, 0
     _, bounded = find_outliers(x)
     np.testing.assert_array_equal(bounded[:, 0], x[:, 0])
     assert bounded[:, 1].min() > 90

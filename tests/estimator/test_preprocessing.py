@@ -24,7 +24,7 @@ def make_dataset(x):
 
 def compute_network_inputs(x):
     dataset = make_dataset(x)
-    whitening = compute_input_whitening(LinearSolver(dataset, 1).solve_exactly(256), dataset)
+    whitening = compute_input_whitening(LinearSolver(dataset, 1).solve_exact_sfa(256), dataset)
     return np.concatenate(list(dataset.iter_inputs())) @ whitening.T
 
 
@@ -58,7 +58,7 @@ def test_linear_inputs_of_a_network_are_fitted_without_its_validation_pairs():
     dataset = make_dataset(x)
     linear = LinearSolver(dataset, 5)
     linear.ridge = 0
-    features = dataset.scaling(x) @ linear.solve(5, dataset.pairs.slice_pairs(0, 699)).matrix.T
+    features = dataset.scaling(x) @ linear.solve_sfa(5, dataset.pairs.slice_pairs(0, 699)).matrix.T
     assert solve_reference_sfa(features[:700])[0].mean() < 1
     assert solve_reference_sfa(features[700:])[0].mean() == pytest.approx(2, abs=0.2)
 
@@ -82,7 +82,7 @@ def test_a_rare_state_gets_one_unit_that_also_marks_its_next_visit(seed):
     x = make_autoregressive(8000, [0.97, 0.95, *[0.2] * 8], seed=seed) @ rng.normal(size=(10, 10))
     x[is_in_state] += 8 * rng.normal(size=10)
     dataset = make_dataset(x[:4000])
-    states = find_states(dataset, LinearSolver(dataset, 1).solve_exactly(32))
+    states = find_states(dataset, LinearSolver(dataset, 1).solve_exact_sfa(32))
     indicator = expit(dataset.scaling(x) @ states.matrix.T + states.bias)
     np.testing.assert_allclose(indicator, is_in_state[:, None], atol=0.05)
 

@@ -26,6 +26,12 @@ def test_the_feature_after_a_rare_state_has_its_own_held_out_delta():
     assert 0.9 < sfa.held_out_delta_values_[1] < 2  # The sources have Δ = 1.
 
 
+def test_a_state_that_adds_little_leaves_the_result_linear():
+    x = make_autoregressive(3000, [0.5] * 3)
+    x[1000:1150, 0] += 500
+    assert PowerSFA(2, random_state=0).fit(x).is_linear_
+
+
 def test_blocks_without_a_transition_do_not_give_a_held_out_delta_of_zero():
     sfa = PowerSFA(4, n_splits=1, random_state=0).fit(np.eye(5)[np.arange(3000) // 50 % 5])
     assert (sfa.held_out_delta_values_ >= sfa.delta_values_).all()

@@ -100,7 +100,7 @@ def configure_narrow_mlp(
 ) -> ModelConfig:
     """Whiten the input, which makes the result independent of units and of duplicated columns."""
     inputs = keras.Input(dataset.recordings.row_shape, dtype="float32")
-    whitening = compute_input_whitening(linear.solve_exactly(linear.rank), dataset)
+    whitening = compute_input_whitening(linear.solve_exact_sfa(linear.rank), dataset)
     units = blocks.build_linear_units("linear", inputs, whitening)
     # Scott's kernel bandwidth is the finest detail that this many rows resolve.
     frequency = _FREQUENCY_PER_BANDWIDTH * dataset.row_count ** (1 / (linear.rank + 4))
@@ -122,7 +122,7 @@ def configure_wide_mlp(
         encoding = encode_images(inputs, dataset, count)
     else:
         encoding = encode_table(inputs, dataset, count, compute_column_weights(dataset))
-    matrix = linear.solve(max(count, _LINEAR_FEATURE_COUNT), dataset.pairs).matrix
+    matrix = linear.solve_sfa(max(count, _LINEAR_FEATURE_COUNT), dataset.pairs).matrix
     units = blocks.build_linear_units("linear", inputs, matrix) + encoding.linear
     return _configure_mlp(
         dataset, inputs, encoding._replace(linear=units), settings, _WIDE_DEFAULTS

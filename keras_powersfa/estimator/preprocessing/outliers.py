@@ -5,6 +5,7 @@ ever replaced.
 """
 
 import math
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -29,9 +30,15 @@ from keras_powersfa.estimator.preprocessing.tails import (
 _CLIP_WIDTHS = 0.5
 # Extreme values are signal if there are this many, and they persist or are frequent.
 MIN_STATE_ROWS = 10
-# They persist in runs of this many rows, and are frequent if this fraction of the pairs reads one.
-_MIN_RUN_LENGTH, _MIN_PAIR_FRACTION = 3, 0.25
-_MIN_CODE_COUNT = 3
+_MIN_RUN_LENGTH = 3
+# They are frequent if a pair reads this many on average, so that excluding them would cost half of
+# the pairs. Far fewer suffice in a column of white noise, which has no other signal to protect.
+_MIN_COUNT_PER_PAIR, _MIN_COUNT_PER_PAIR_IN_NOISE = math.log(2), 0.01
+# The standard errors by which a column's autocorrelation tells it from white noise.
+_STANDARD_ERRORS = 4
+_MIN_ROW_COUNT, _MIN_CODE_COUNT = 20, 3
+# A repeated digit, the limit of a byte, or a round number from 10,000.
+_CODE_PATTERN = re.compile(r"(\d)(\.?\1)+|255|\d{2,}000|\de\+\d+")
 _SAMPLE_VALUES = 1 << 21
 _NO_ROWS = np.zeros(0, int)
 
@@ -49,8 +56,8 @@ def exclude_outliers(
 ) -> tuple[Series, Bounds | None, np.ndarray]:
     """Return `series` without the pairs that read an outlier, its bounds, and the outlier rows.
 
-    If that would exclude most pairs, those with a code are kept, and failing that all. Values that
-    are missing by `fitted_bounds` count as codes too.
+    If that would exclude most pairs, only spikes are excluded, or else nothing. Values that are
+    missing by `fitted_bounds` count as codes too.
     """
     (recordings, pairs, *_), window = get_unwindowed_series(series), series.recordings.window
     bounds, codes, spikes = find_outliers(recordings, pairs, per_value, window)
@@ -73,7 +80,7 @@ def find_outliers(
     """Scan the paired rows, or with `pairs=None` all rows, which then have no order in time."""
     row_count = recordings.row_count if pairs is None else pairs.row_count
     open_bounds = make_open_bounds(recordings, pairs, per_value)
-    if row_count < MIN_VALUE_COUNT or recordings.dtype.kind == "b":
+    if row_count < _MIN_ROW_COUNT or recordings.dtype.kind == "b":
         return Outliers(open_bounds)
     sample = _sample_values(recordings, pairs, per_value)
     fences = compute_fences(sample)
@@ -85,38 +92,47 @@ def find_outliers(
     # Other codes show only in a time series of columns: equal pixels or nodes are common.
     codes, signs = np.full(len(maxima), np.inf), np.repeat([1, -1], len(maxima) // 2)
     if pairs is not None and sample.shape[1] == recordings.row_size:
-        for tail, found in extremes.items():
+        for tail, tail_extremes in extremes.items():
             if not fences.is_sparse[tail]:
-                codes[tail] = _find_code(found, signs[tail])
-                is_code = found.values == codes[tail]
-                code_indices = np.union1d(code_indices, found.indices[is_code])
-                extremes[tail] = Extremes(found.indices[~is_code], found.values[~is_code])
+                codes[tail] = _find_code(tail_extremes)
+                is_code = tail_extremes.values == codes[tail]
+                code_indices = np.union1d(code_indices, tail_extremes.indices[is_code])
+                extremes[tail] = Extremes(
+                    tail_extremes.indices[~is_code], tail_extremes.values[~is_code]
+                )
 
     extreme_rows = np.unique(np.concatenate([_NO_ROWS, *(e.indices for e in extremes.values())]))
-    is_frequent = pairs is None or 2 * window * len(extreme_rows) >= _MIN_PAIR_FRACTION * row_count
+    pair_fraction = 2 * window / row_count  # The fraction of the pairs that read one given row.
+    min_counts = np.zeros(len(maxima))
+    if pairs is not None and 0 < pair_fraction * len(extreme_rows) < _MIN_COUNT_PER_PAIR:
+        is_white = np.tile(_find_white_channels(recordings, pairs, per_value), 2)
+        min_counts = np.where(is_white, _MIN_COUNT_PER_PAIR_IN_NOISE / pair_fraction, np.inf)
     limits, spike_indices = np.full(len(maxima), np.inf), [_NO_ROWS]
-    for tail, found in extremes.items():
+    for tail, tail_extremes in extremes.items():
         # A burst of vibration alternates between the two tails.
-        opposite = extremes.get((tail + len(maxima) // 2) % len(maxima), found)
-        persistent = find_persistent(np.union1d(found.indices, opposite.indices), _MIN_RUN_LENGTH)
-        signal = found.values[is_frequent | np.isin(found.indices, persistent)]
+        opposite = extremes.get((tail + len(maxima) // 2) % len(maxima), tail_extremes)
+        persistent = find_persistent(
+            np.union1d(tail_extremes.indices, opposite.indices), _MIN_RUN_LENGTH
+        )
+        is_frequent = len(tail_extremes.values) >= min_counts[tail]
+        signal = tail_extremes.values[is_frequent | np.isin(tail_extremes.indices, persistent)]
         limit = fences.threshold[tail] if fences.has_scale[tail] else np.inf
         if len(signal) >= MIN_STATE_ROWS and fences.has_scale[tail]:
             level = max(np.sort(signal)[-MIN_STATE_ROWS], np.median(signal))
             limit = level + EXTREME_WIDTHS * (level - fences.median[tail])
-        is_spike = found.values > limit
-        maxima[tail] = found.values[~is_spike].max(initial=maxima[tail])
+        is_spike = tail_extremes.values > limit
+        maxima[tail] = tail_extremes.values[~is_spike].max(initial=maxima[tail])
         if is_spike.any():
             limits[tail] = limit
-            spike_indices.append(found.indices[is_spike])
+            spike_indices.append(tail_extremes.indices[is_spike])
 
     widths = np.tile(np.add(*np.split(maxima, 2)), 2)
     widths[widths <= 0] = np.inf  # A constant column has no scale.
     shape = 2, *get_statistics_shape(recordings.row_shape, per_value)
     high, low = np.minimum(limits, maxima + _CLIP_WIDTHS * widths).reshape(shape)
-    above, below = np.maximum(fences.threshold, maxima).reshape(shape)
+    missing_high, missing_low = np.maximum(fences.threshold, maxima).reshape(shape)
     fill = fences.median.reshape(shape)[0]
-    bounds = Bounds(-low, high, -below, above, fill, (signs * codes).reshape(shape))
+    bounds = Bounds(-low, high, -missing_low, missing_high, fill, (signs * codes).reshape(shape))
     return Outliers(
         _ignore_columns(bounds, recordings), code_indices, np.unique(np.concatenate(spike_indices))
     )
@@ -140,15 +156,30 @@ def _ignore_columns(bounds: Bounds, recordings: Recordings) -> Bounds:
         return bounds
     assert bounds.codes is not None
     low, high = (np.where(is_ignored, bounds.fill, limit) for limit in (bounds.low, bounds.high))
-    missing_low, missing_high, fill, *codes = (
-        np.broadcast_to(part, is_ignored.shape) for part in (*bounds[2:5], *bounds.codes)
-    )
+    upper_code, lower_code = bounds.codes
+    parts = bounds.missing_low, bounds.missing_high, bounds.fill, upper_code, lower_code
+    missing_low, missing_high, fill, *codes = (np.broadcast_to(p, low.shape) for p in parts)
     return Bounds(low, high, missing_low, missing_high, fill, np.stack(codes))
+
+
+def _get_sample_size(recordings: Recordings, per_value: bool) -> int:
+    return max(_SAMPLE_VALUES // recordings.row_size, 4 * MIN_VALUE_COUNT if per_value else 16)
+
+
+def _find_white_channels(recordings: Recordings, pairs: PairIndex, per_value: bool) -> np.ndarray:
+    """Return which channels have no significant autocorrelation of their signs."""
+    earlier, later = (
+        group_by_channel(recordings.take(rows), per_value).mean(axis=1, dtype=float)
+        for rows in pairs.get_evenly_spaced_pairs(_get_sample_size(recordings, per_value))
+    )
+    median = np.median(earlier, axis=0)
+    products = np.sign(earlier - median) * np.sign(later - median)
+    return products.sum(axis=0) < _STANDARD_ERRORS * math.sqrt(len(products))
 
 
 def _sample_values(recordings: Recordings, pairs: PairIndex | None, per_value: bool) -> np.ndarray:
     """Return (values, channels), with standard codes and ignored pixels replaced by the median."""
-    size = max(_SAMPLE_VALUES // recordings.row_size, 4 * MIN_VALUE_COUNT if per_value else 16)
+    size = _get_sample_size(recordings, per_value)
     indices = (
         sample_indices(recordings.row_count, size) if pairs is None else pairs.sample_rows(size)
     )
@@ -164,14 +195,14 @@ def _sample_values(recordings: Recordings, pairs: PairIndex | None, per_value: b
     return np.where(is_missing, medians, sample)
 
 
-def _find_code(extremes: Extremes, sign: int) -> float:
+def _find_code(extremes: Extremes) -> float:
     """Return the exact value that most of a tail consists of, or infinity.
 
-    A value that persists is a set point or a shutdown instead, unless it is negative.
+    A value that persists is a set point or a shutdown instead, unless it is written like a code.
     """
     values, counts = np.unique(extremes.values, return_counts=True)
-    value, count = values[counts.argmax()], counts.max()
+    value, count = float(values[counts.argmax()]), counts.max()
     persistent = find_persistent(extremes.indices[extremes.values == value], _MIN_RUN_LENGTH)
-    is_state = sign * value >= 0 and 2 * len(persistent) >= count
+    is_state = 2 * len(persistent) >= count and not _CODE_PATTERN.fullmatch(f"{abs(value):.7g}")
     is_code = count >= _MIN_CODE_COUNT and 2 * count > len(extremes.values) and not is_state
-    return float(value) if is_code else np.inf
+    return value if is_code else np.inf

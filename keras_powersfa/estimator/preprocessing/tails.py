@@ -13,11 +13,13 @@ from keras_powersfa.estimator.preprocessing.bounds import is_standard_code
 
 # A value is extreme this many widths beyond the central 98%: 16 standard deviations of a Gaussian.
 EXTREME_WIDTHS, _TAIL_FRACTION = 3, 0.01
-# Fewer values do not determine a central range.
+# More outliers than that leave a gap, from 3 to 6 widths beyond the central 80%.
+_WIDE_TAIL_FRACTION = 0.1
+# Fewer distinct values determine a central range only roughly.
 MIN_VALUE_COUNT = 50
-# A sparse column has one value in all but its two tails of this size, and few other values. Only
-# integers then give a scale, and a rough one, so its fences are this many widths away.
-_SPARSE_TAIL_FRACTION, _SPARSE_WIDTHS = 0.1, 100
+# A sparse column has one value in the central 80%, and few others. Only integers then give a
+# scale, and a rough one, so its fences are this many widths away.
+_SPARSE_WIDTHS = 100
 
 
 class Fences(NamedTuple):
@@ -66,20 +68,33 @@ def compute_fences(sample: np.ndarray) -> Fences:
     ascending = np.sort(sample, axis=0).astype(float)
     gaps, last = np.diff(ascending, axis=0), len(sample) - 1
     ranks, min_gap = np.cumsum(gaps > 0, axis=0), gaps.min(axis=0, where=gaps > 0, initial=np.inf)
-    trimmed = np.minimum(np.maximum(_TAIL_FRACTION * ranks[-1], 2).astype(int), ranks[-1] // 2)
-    # The range includes the quartiles, so a value in over a quarter of the rows is never extreme.
-    first = np.minimum((ranks < trimmed).sum(axis=0) + (trimmed > 0), last // 4)
-    stop = np.maximum((ranks <= ranks[-1] - trimmed).sum(axis=0), last - last // 4)
-    low, high = np.take_along_axis(ascending, np.array([first, stop]), axis=0)
 
-    tail_count = int(_SPARSE_TAIL_FRACTION * last)
+    def compute_fence(tail_fraction: float, width_count: int) -> np.ndarray:
+        trimmed = np.minimum(np.maximum(tail_fraction * ranks[-1], 2).astype(int), ranks[-1] // 2)
+        # The range includes the quartiles, so a value in over a quarter of the rows is within it.
+        first = np.minimum((ranks < trimmed).sum(axis=0) + (trimmed > 0), last // 4)
+        stop = np.maximum((ranks <= ranks[-1] - trimmed).sum(axis=0), last - last // 4)
+        low, high = np.take_along_axis(ascending, np.array([first, stop]), axis=0)
+        margin = width_count * np.maximum(high - low, min_gap)
+        return np.concatenate([high + margin, margin - low])
+
+    def count_values_beyond(fence: np.ndarray) -> np.ndarray:
+        upper, lower = np.split(fence, 2)
+        return np.concatenate([(ascending > upper).sum(axis=0), (ascending < -lower).sum(axis=0)])
+
+    near, far = (compute_fence(_WIDE_TAIL_FRACTION, n * EXTREME_WIDTHS) for n in (1, 2))
+    has_gap = count_values_beyond(near) == count_values_beyond(far)
+    threshold = np.minimum(
+        compute_fence(_TAIL_FRACTION, EXTREME_WIDTHS), np.where(has_gap, far, np.inf)
+    )
+    tail_count = int(_WIDE_TAIL_FRACTION * last)
     is_sparse = (ascending[tail_count] == ascending[-1 - tail_count]) & (
         ranks[-1] < MIN_VALUE_COUNT
     )
-    margin = np.where(is_sparse, _SPARSE_WIDTHS, EXTREME_WIDTHS) * np.maximum(high - low, min_gap)
+    sparse_threshold = compute_fence(_TAIL_FRACTION, _SPARSE_WIDTHS)
     return Fences(
         median=np.concatenate([ascending[last // 2], -ascending[last // 2]]),
-        threshold=np.concatenate([high + margin, margin - low]),
+        threshold=np.where(np.tile(is_sparse, 2), sparse_threshold, threshold),
         is_sparse=np.tile(is_sparse, 2),
         has_scale=np.tile(~is_sparse | (ascending == np.rint(ascending)).all(axis=0), 2),
     )

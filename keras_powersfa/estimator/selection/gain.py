@@ -19,13 +19,16 @@ _MIN_GAIN = 0.1
 _INTERIM_STANDARD_ERRORS, _FINAL_STANDARD_ERRORS = 1, 2
 # The most that the first features may lose, with weights that halve from one feature to the next.
 _MAX_LEADING_LOSS = 0.05
+# A held-out Δ below this fraction of the training Δ means that the blocks miss rare transitions.
+_MIN_DELTA_RATIO = 0.5
 
 
 class Gain(NamedTuple):
     """One network's decrease of held-out log Δ, per feature.
 
     Attributes:
-        variances: For each k, the jackknife variance of the mean of the first k `values`.
+        variances: For each k, the variance of the mean of the first k `values`, estimated from
+            the jackknife replicates below it.
     """
 
     values: np.ndarray
@@ -34,23 +37,26 @@ class Gain(NamedTuple):
 
 def measure_gain(network: HeldOutFeatures, linear: HeldOutFeatures) -> Gain:
     count = min(len(network.training_deltas), len(linear.training_deltas))
-    # A held-out Δ below both training values is sampling noise.
-    min_deltas = np.minimum(network.training_deltas[:count], linear.training_deltas[:count])
 
-    def compute_logs(groups: list[Moments]) -> np.ndarray:
-        deltas = compute_feature_deltas(merge_moments(groups))[:count]
-        return np.log(np.maximum(deltas, np.maximum(min_deltas, MIN_DELTA)))
+    def compute_logs(features: HeldOutFeatures, groups: list[Moments]) -> np.ndarray:
+        min_deltas = np.maximum(_MIN_DELTA_RATIO * features.training_deltas, MIN_DELTA)
+        return np.log(np.maximum(compute_feature_deltas(merge_moments(groups)), min_deltas))[:count]
 
-    complements = zip(
-        iter_complements(network.groups), iter_complements(linear.groups), strict=True
+    def compute_gains(network_groups: list[Moments], linear_groups: list[Moments]) -> np.ndarray:
+        return compute_logs(linear, linear_groups) - compute_logs(network, network_groups)
+
+    replicates = map(compute_gains, *map(iter_complements, (network.groups, linear.groups)))
+    values = compute_gains(network.groups, linear.groups)
+    deviations = np.array(list(map(_compute_prefix_means, replicates))) - _compute_prefix_means(
+        values
     )
-    means = [_compute_prefix_means(compute_logs(b) - compute_logs(a)) for a, b in complements]
-    values = compute_logs(linear.groups) - compute_logs(network.groups)
-    return Gain(values, (len(means) - 1) * np.var(means, axis=0))
+    # A gain that rises without one group, such as that of a rare event, is not in doubt.
+    semivariances = np.mean(np.minimum(deviations, 0) ** 2, axis=0)
+    return Gain(values, 2 * (len(deviations) - 1) * semivariances)
 
 
 def has_gain(gains: list[Gain], *, is_final: bool) -> bool:
-    """Return whether some first k features gain, and the very first ones do not pay for it.
+    """Return whether some first k features gain, and the leading features do not lose.
 
     Harmonics of a slow feature can replace many fast ones, so a gain over all features says
     nothing about those that users read first.
