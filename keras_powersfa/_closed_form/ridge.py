@@ -19,7 +19,11 @@ class LinearSolution(NamedTuple):
 
 
 def iter_ridge_solutions(
-    moments: Moments, whitening: np.ndarray, ridges: Iterable[float], count: int
+    moments: Moments,
+    whitening: np.ndarray,
+    ridges: Iterable[float],
+    count: int,
+    metric: np.ndarray | None = None,
 ) -> Iterator[LinearSolution]:
     """For each ridge λ, yield the features w with the lowest wᵀ(S + λ m I)w / wᵀCw.
 
@@ -31,6 +35,7 @@ def iter_ridge_solutions(
         whitening: A result of `compute_whitening_matrix`.
         ridges: The values of λ.
         count: The number of features.
+        metric: If given, this matrix replaces I.
     """
     rank, covariance = len(whitening), moments.covariance
     if rank == 0:
@@ -41,7 +46,8 @@ def iter_ridge_solutions(
         span = linalg.qr(covariance @ whitening.T, mode="economic")[0]
         whitening = whitening @ span @ span.T
     steps = whitening @ moments.step_covariance @ whitening.T
-    penalty = whitening @ whitening.T * (np.trace(covariance) / rank)
+    weighted = whitening if metric is None else whitening @ metric
+    penalty = weighted @ whitening.T * (np.trace(covariance) / rank)
     for ridge in ridges:
         axes = linalg.eigh(steps + ridge * penalty, subset_by_index=(0, min(count, rank) - 1))[1]
         deltas, matrix = solve_linear_sfa(moments, axes.T @ whitening)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
-from scipy import linalg
+from scipy import fft, linalg
 from sklearn.preprocessing import normalize
 
 from keras_powersfa._closed_form.moments import Moments, compute_series_moments, merge_moments
@@ -55,6 +55,7 @@ class LinearSolver:
         if self._basis is not None:
             encoder = build_linear_model(dataset.recordings.row_shape, self._basis)
             self._dataset = dataset.attach_encoder(encoder, dataset.get_chunk_size())
+        self._metric = _compute_filter_metric(dataset, self._basis)
         self._moments = self._compute_moments(dataset.pairs)
         self._whitening = self._compute_whitening(self._moments)
         self.rank, self.ridge = len(self._whitening), 0.0
@@ -124,10 +125,11 @@ class LinearSolver:
     def _iter_solutions(
         self, moments: Moments, ridges: Iterable[float], count: int
     ) -> Iterator[LinearSolution]:
-        if moments is self._moments:
-            return iter_ridge_solutions(moments, self._whitening, ridges, count)
-        moments = replace(moments, allows_few_pairs=True)  # Validation rejects such features.
-        return iter_ridge_solutions(moments, self._compute_whitening(moments), ridges, count)
+        whitening = self._whitening
+        if moments is not self._moments:
+            moments = replace(moments, allows_few_pairs=True)  # Validation rejects such features.
+            whitening = self._compute_whitening(moments)
+        return iter_ridge_solutions(moments, whitening, ridges, count, self._metric)
 
     def _compute_moments(self, pairs: PairIndex) -> Moments:
         dataset = self._dataset.select_pairs(pairs)
@@ -150,6 +152,20 @@ class LinearSolver:
             offset = np.broadcast_to(scaling.mean * scaling.factor, recordings.row_shape).ravel()
         uncentered = replace(moments, mean=moments.mean + offset)
         return compute_whitening_matrix(uncentered, error, _RESOLUTION)
+
+
+def _compute_filter_metric(dataset: SeriesDataset, basis: np.ndarray | None) -> np.ndarray | None:
+    """Return the ridge's metric for windows, which favours filters that are smooth in time.
+
+    The j-th cosine along a window costs (1 + j)² times as much as its mean.
+    """
+    window = dataset.recordings.window
+    if window == 1:
+        return None
+    basis = np.eye(dataset.recordings.row_size) if basis is None else basis
+    cosines = fft.dct(basis.reshape(len(basis), window, -1).astype(float), axis=1, norm="ortho")
+    weighted = (cosines * np.arange(1, window + 1)[:, None]).reshape(len(basis), -1)
+    return weighted @ weighted.T
 
 
 def _get_block_limits(pairs: PairIndex, margin: int) -> tuple[np.ndarray, np.ndarray]:

@@ -22,9 +22,12 @@ from keras_powersfa import GraphPowerSFA, PowerSFA, delta_values
 from keras_powersfa._closed_form.moments import compute_series_moments
 from keras_powersfa._closed_form.ridge import iter_ridge_solutions
 from keras_powersfa._closed_form.slowness import compute_whitening_matrix
+from keras_powersfa._data.series.dataset import read_series
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa.datasets.known import unexplained_variance
 from keras_powersfa.estimator import linear
+from keras_powersfa.estimator.datasets import SeriesDataset
+from keras_powersfa.estimator.preprocessing.scaling import Scaling
 from keras_powersfa.inspection import implied_timescales, input_importance
 
 pytestmark = pytest.mark.filterwarnings("ignore:Held-out rows")
@@ -55,6 +58,21 @@ def test_a_ridge_gives_the_generalized_eigenvectors(shape, ridge):
     assert linalg.subspace_angles(solution.matrix.T, expected).max() < 1e-6
     np.testing.assert_allclose(solution.deltas, solve_reference_sfa(x @ expected)[0], rtol=1e-6)
     assert compute_whiteness_error(x @ solution.matrix.T) < 1e-8
+
+
+def test_the_ridge_of_a_window_penalizes_each_cosine_by_its_order():
+    series = read_series(X[:300, :2], None, window=4)
+    scaling = Scaling(np.zeros(2), np.ones(2))
+    dataset = SeriesDataset(recordings=series.recordings, pairs=series.pairs, scaling=scaling)
+    solver = linear.LinearSolver(dataset, 1)
+    solver.ridge = 0.5
+    windows = series.recordings.read(3, 300).reshape(-1, 8)
+    covariance, steps = compute_covariance(windows), windows[4:] - windows[:-4]
+    cosines = np.cos(np.pi * np.outer(np.arange(4), np.arange(4) + 0.5) / 4)
+    weighted = cosines / np.linalg.norm(cosines, axis=1)[:, None] * np.arange(1, 5)[:, None]
+    penalty = 0.5 * np.trace(covariance) / 8 * np.kron(weighted.T @ weighted, np.eye(2))
+    expected = linalg.eigh(covariance, steps.T @ steps / len(steps) + penalty)[1][:, -1:]
+    assert linalg.subspace_angles(solver.solve_sfa(1).matrix.T, expected).max() < 1e-6
 
 
 def test_a_long_series_gets_exact_sfa_without_a_warning():
