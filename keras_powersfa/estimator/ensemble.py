@@ -10,6 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from keras_powersfa._closed_form.moments import Chunks, Moments, compute_series_moments
+from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa.estimator.branches import Branch, HeldOutPart, iter_features
 from keras_powersfa.estimator.datasets import SeriesDataset
 from keras_powersfa.estimator.linear import LinearSolver
@@ -18,10 +19,8 @@ from keras_powersfa.estimator.models.network import Network, encode_dataset
 from keras_powersfa.estimator.selection.folds import Fold
 from keras_powersfa.estimator.selection.gain import has_gain, measure_gain
 from keras_powersfa.estimator.selection.readout import (
-    HeldOutFeatures,
     MemberStatistics,
     Readout,
-    fit_readout,
     select_readout,
 )
 from keras_powersfa.estimator.settings import Settings
@@ -42,16 +41,9 @@ class Member(NamedTuple):
     encoded: SeriesDataset
 
     def compute_statistics(self) -> MemberStatistics:
-        backbone, encoded = self.network.backbone, self.encoded
-        training = encoded.select_pairs(self.fold.training).compute_moments(backbone)
-        iter_units = partial(encoded.iter_outputs, backbone)
-        return MemberStatistics(
-            trained_readout=self.network.get_readout_matrix(),
-            linear_count=self.config.layout.linear_count,
-            training=replace(training, allows_few_pairs=True),  # Validation rejects such readouts.
-            validation=_compute_group_moments(encoded, self.fold, iter_units),
-            sample=np.concatenate(list(iter_units(encoded.sample_rows(_ALIGNMENT_ROWS)))),
-        )
+        iter_units = partial(self.encoded.iter_outputs, self.network.backbone)
+        readout, linear_count = self.network.get_readout_matrix(), self.config.layout.linear_count
+        return _compute_statistics(self.encoded, self.fold, iter_units, readout, linear_count)
 
 
 class Ensemble(NamedTuple):
@@ -95,26 +87,30 @@ def fit_ensemble(
 ) -> tuple[Ensemble | None, TrainingResult]:
     """Train a network per fold, and return no ensemble unless it improves on `linear`.
 
-    That is checked after each network, so that a linear result usually costs only one.
+    That is checked after the first network too, so that a linear result usually costs only one.
     """
-    members, statistics, gains = list[Member](), [], []
-    count, min_count = settings.candidate_count, settings.component_count
+    members, statistics, linear_statistics = list[Member](), [], []
+    count, window = settings.candidate_count, dataset.recordings.window
     with open_progress_bar(settings) as progress:
         for member, training in _iter_members(dataset, folds, configs, settings, progress):
             members.append(member)
             statistics.append(member.compute_statistics())
-            if linear is not None:
-                # Selecting the candidate on each network's own held-out pairs would bias its gain.
-                if len(members) == 1:
-                    readout = select_readout(statistics, count, min_count)
-                else:
-                    readout = fit_readout(statistics[-1], count, readout.candidate)
-                baseline = _validate_linear_features(dataset, member.fold, linear, count)
-                gains.append(measure_gain(readout.validate_features(), baseline))
-                if not has_gain(gains, is_final=len(members) == len(folds)):
+            is_final = len(members) == len(folds)
+            if is_final or (linear is not None and len(members) == 1):
+                readout = select_readout(statistics, count, settings.component_count)
+            if linear is None:
+                continue
+            linear_statistics.append(
+                _compute_linear_statistics(dataset, member.fold, linear, count)
+            )
+            if is_final or len(members) == 1:
+                matrices = [part.trained_readout for part in linear_statistics]
+                baseline = Readout(linear_statistics, matrices, count)
+                gain = measure_gain(readout.validate_features(), baseline.validate_features())
+                held_out_count = sum(m.fold.validation.pair_count for m in members) / window
+                output_count = member.config.training.output_count
+                if not has_gain(gain, output_count / held_out_count, is_final=is_final):
                     return None, training
-    if linear is None or len(members) > 1:
-        readout = select_readout(statistics, count, min_count)
     return Ensemble(members, readout), training
 
 
@@ -147,20 +143,33 @@ def _iter_members(
         yield previous, adaptive.get_result()
 
 
-def _validate_linear_features(
+def _compute_linear_statistics(
     dataset: SeriesDataset, fold: Fold, linear: LinearSolver, count: int
-) -> HeldOutFeatures:
-    solution = linear.solve_sfa(count, fold.training)
-    iter_units = partial(iter_features, [Branch(None, None, solution.matrix, dataset)])
-    return HeldOutFeatures(solution.deltas, _compute_group_moments(dataset, fold, iter_units))
+) -> MemberStatistics:
+    """Fit and evaluate the linear features on the same pairs as the network of `fold`."""
+    matrix = linear.solve_sfa(count, fold.training).matrix
+    iter_units = partial(iter_features, [Branch(None, None, matrix, dataset)])
+    return _compute_statistics(dataset, fold, iter_units, np.eye(len(matrix)), len(matrix))
 
 
-def _compute_group_moments(
-    dataset: SeriesDataset, fold: Fold, iter_units: Callable[[np.ndarray], Chunks]
-) -> list[Moments]:
-    """Return the moments of each validation group, given the units of row indices."""
-    groups = (dataset.pairs.filter_by_start_index(blocks, inside=True) for blocks in fold.groups)
-    return [
-        compute_series_moments(iter_units(pairs.get_rows(np.arange(pairs.row_count))), pairs)
-        for pairs in groups
-    ]
+def _compute_statistics(
+    dataset: SeriesDataset,
+    fold: Fold,
+    iter_units: Callable[[np.ndarray], Chunks],
+    readout: np.ndarray,
+    linear_count: int,
+) -> MemberStatistics:
+    """Summarize the units that `iter_units` yields for given row indices."""
+
+    def compute_moments(pairs: PairIndex) -> Moments:
+        return compute_series_moments(iter_units(pairs.get_rows(np.arange(pairs.row_count))), pairs)
+
+    groups = [dataset.pairs.filter_by_start_index(blocks, inside=True) for blocks in fold.groups]
+    return MemberStatistics(
+        trained_readout=readout,
+        linear_count=linear_count,
+        # Validation rejects a readout that has too few pairs.
+        training=replace(compute_moments(fold.training), allows_few_pairs=True),
+        validation=list(map(compute_moments, groups)),
+        sample=np.concatenate(list(iter_units(dataset.sample_rows(_ALIGNMENT_ROWS)))),
+    )

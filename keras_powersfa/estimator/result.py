@@ -102,7 +102,7 @@ def _select_states(moments: Moments, count: int) -> np.ndarray:
     bases = identity[:count], identity[is_used]
     before, after = (solve_readout_sfa(moments.project(basis))[0][:count] for basis in bases)
     gains = np.log(np.maximum(before, MIN_DELTA) / np.maximum(after[: len(before)], MIN_DELTA))
-    return bases[has_gain([Gain(gains, np.zeros_like(gains))], is_final=True)]
+    return bases[has_gain(Gain(gains, np.zeros_like(gains)), 0, is_final=True)]
 
 
 def _compute_components(dataset: SeriesDataset, branches: list[Branch]) -> np.ndarray | None:

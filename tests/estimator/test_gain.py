@@ -48,7 +48,12 @@ def test_gains_and_their_variances_match_those_of_repeated_samples():
 )
 def test_a_gain_must_be_significant_and_spare_the_first_features(values, error, expected):
     gain = Gain(np.array(values), np.full(len(values), error**2))
-    assert has_gain([gain], is_final=True) == expected
+    assert has_gain(gain, 0, is_final=True) == expected
+
+
+def test_few_pairs_per_output_need_a_larger_gain():
+    gain = Gain(np.array([0.4]), np.zeros(1))
+    assert [has_gain(gain, 26 / count, is_final=True) for count in (140, 6000)] == [False, True]
 
 
 def test_without_a_gain_one_network_is_trained_and_the_result_is_the_linear_one(monkeypatch):

@@ -26,7 +26,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from keras_powersfa import PowerSFA
 from keras_powersfa.datasets.known import hidden_sine
 from keras_powersfa.estimator import ensemble, pipeline
-from keras_powersfa.estimator.selection.readout import Candidate, Readout
+from keras_powersfa.estimator.selection.readout import Readout
 from keras_powersfa.estimator.training import trainer_cache
 
 pytestmark = pytest.mark.filterwarnings(
@@ -81,8 +81,7 @@ def test_scikit_learn_checks_on_a_trained_network(name, monkeypatch):
 
     def select_network(members, count, min_count):
         member_counts.append(len(members))
-        matrices = [member.trained_readout for member in members]
-        return Readout(members, matrices, count, Candidate(None, count))
+        return Readout(members, [member.trained_readout for member in members], count)
 
     monkeypatch.setattr(pipeline, "_MIN_VALIDATION_PAIRS", -100)
     monkeypatch.setattr(ensemble, "select_readout", select_network)

@@ -1,10 +1,6 @@
-"""Decides whether networks improve on the linear features.
+"""Decides whether networks improve on the linear features."""
 
-Each network is compared by itself with linear features of the same training pairs. An ensemble
-cannot be: aligning its members uses rows that the others trained on, which on short data makes a
-network look slower than it is.
-"""
-
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +11,6 @@ from keras_powersfa.estimator.selection.readout import HeldOutFeatures, iter_com
 
 # In log Δ. On white noise, the best of a network's readouts gains up to about this much by chance.
 _MIN_GAIN = 0.1
-# The gain must exceed that by this many standard errors to go on training, and to be accepted.
-_INTERIM_STANDARD_ERRORS, _FINAL_STANDARD_ERRORS = 1, 2
 # The most that the first features may lose, with weights that halve from one feature to the next.
 _MAX_LEADING_LOSS = 0.05
 # A held-out Δ below this fraction of the training Δ means that the blocks miss rare transitions.
@@ -24,7 +18,7 @@ _MIN_DELTA_RATIO = 0.5
 
 
 class Gain(NamedTuple):
-    """One network's decrease of held-out log Δ, per feature.
+    """The decrease of held-out log Δ, per feature.
 
     Attributes:
         variances: For each k, the variance of the mean of the first k `values`, estimated from
@@ -55,21 +49,26 @@ def measure_gain(network: HeldOutFeatures, linear: HeldOutFeatures) -> Gain:
     return Gain(values, 2 * (len(deviations) - 1) * semivariances)
 
 
-def has_gain(gains: list[Gain], *, is_final: bool) -> bool:
+def has_gain(gain: Gain, outputs_per_pair: float, *, is_final: bool) -> bool:
     """Return whether some first k features gain, and the leading features do not lose.
 
     Harmonics of a slow feature can replace many fast ones, so a gain over all features says
     nothing about those that users read first.
+
+    Args:
+        gain: A result of `measure_gain`.
+        outputs_per_pair: A network's outputs, divided by the independent held-out pairs. Aligning
+            and selecting the outputs uses those pairs, and gains about the root of this by chance.
+        is_final: False if the result only decides whether to train further networks.
     """
-    count = min(len(gain.values) for gain in gains)
-    values = np.mean([gain.values[:count] for gain in gains], axis=0)
-    errors = np.sqrt(np.sum([gain.variances[:count] for gain in gains], axis=0)) / len(gains)
-    thresholds = _MIN_GAIN + errors * (
-        _FINAL_STANDARD_ERRORS if is_final else _INTERIM_STANDARD_ERRORS
-    )
-    if not (_compute_prefix_means(values) > thresholds).any():
+    errors = np.sqrt(gain.variances)
+    thresholds = _MIN_GAIN + errors
+    if is_final:
+        thresholds = max(_MIN_GAIN, math.sqrt(outputs_per_pair)) + 2 * errors
+    if not (_compute_prefix_means(gain.values) > thresholds).any():
         return False
-    return bool(np.average(values, weights=0.5 ** np.arange(count)) > -_MAX_LEADING_LOSS)
+    weights = 0.5 ** np.arange(len(gain.values))
+    return bool(np.average(gain.values, weights=weights) > -_MAX_LEADING_LOSS)
 
 
 def _compute_prefix_means(values: np.ndarray) -> np.ndarray:

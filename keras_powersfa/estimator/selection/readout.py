@@ -60,18 +60,6 @@ class HeldOutFeatures(NamedTuple):
     groups: list[Moments]
 
 
-class Candidate(NamedTuple):
-    """A type of readout.
-
-    Attributes:
-        ridge: The ridge of a readout of all hidden units, or None for the trained outputs.
-        size: The number of features that each member contributes.
-    """
-
-    ridge: float | None
-    size: int
-
-
 class Readout:
     """A candidate readout, with its features ordered by out-of-fold Δ.
 
@@ -81,14 +69,9 @@ class Readout:
     """
 
     def __init__(
-        self,
-        members: list[MemberStatistics],
-        matrices: list[np.ndarray],
-        count: int,
-        candidate: Candidate,
+        self, members: list[MemberStatistics], matrices: list[np.ndarray], count: int
     ) -> None:
-        self.count, self.candidate = count, candidate
-        matrices = [matrix[: candidate.size] for matrix in matrices]
+        self.count = count
         self.alignment = align_members([member.sample for member in members], matrices)
         self.groups = self.alignment.pool_moments([member.validation for member in members])
         (self._training,) = self.alignment.pool_moments([[member.training] for member in members])
@@ -165,25 +148,27 @@ def select_readout(members: list[MemberStatistics], count: int, min_count: int =
 
     Candidates of a rank below `min_count` come last.
     """
-    readouts = []
-    for ridge in (None, *_RIDGES):
-        matrices = [_solve_member(member, ridge) for member in members]
-        # With `count` features per member, the training pairs alone choose the features. That is
-        # better where few pairs are held out.
-        for size in (count, len(members[0].trained_readout)) if all(map(len, matrices)) else ():
-            readouts.append(Readout(members, matrices, count, Candidate(ridge, size)))
     return min(
-        readouts, key=lambda readout: (len(readout.features) < min_count, readout.compute_score())
+        _iter_candidates(members, count),
+        key=lambda readout: (len(readout.features) < min_count, readout.compute_score()),
     )
 
 
-def fit_readout(member: MemberStatistics, count: int, candidate: Candidate) -> Readout:
-    return Readout([member], [_solve_member(member, candidate.ridge)], count, candidate)
+def _iter_candidates(members: list[MemberStatistics], count: int) -> Iterator[Readout]:
+    """Yield readouts of the trained outputs, and of all units per ridge."""
+    width = len(members[0].trained_readout)
+    options = [[_solve_in_span(member.training, member.trained_readout) for member in members]]
+    for ridge in _RIDGES:
+        options.append(
+            [solve_regularized_sfa(m.training, ridge, width, m.linear_count) for m in members]
+        )
+    for matrices in options:
+        # With `count` features per member, the training pairs alone choose the features. That is
+        # better where few pairs are held out.
+        for size in (count, width) if all(map(len, matrices)) else ():
+            yield Readout(members, [m[:size] for m in matrices], count)
 
 
-def _solve_member(member: MemberStatistics, ridge: float | None) -> np.ndarray:
-    """Return readouts of the member's units, slowest on its training pairs first."""
-    trained = member.trained_readout
-    if ridge is None:
-        return solve_readout_sfa(member.training.project(trained))[1] @ trained
-    return solve_regularized_sfa(member.training, ridge, len(trained), member.linear_count)
+def _solve_in_span(moments: Moments, basis: np.ndarray) -> np.ndarray:
+    """Return the combinations of the rows of `basis`, slowest first."""
+    return solve_readout_sfa(moments.project(basis))[1] @ basis
