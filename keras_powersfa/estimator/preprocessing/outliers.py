@@ -20,6 +20,7 @@ from keras_powersfa.estimator.preprocessing.tails import (
     EXTREME_WIDTHS,
     MIN_VALUE_COUNT,
     Extremes,
+    Fences,
     compute_fences,
     find_persistent,
     scan_tails,
@@ -90,16 +91,14 @@ def find_outliers(
     )
 
     # Other codes show only in a time series of columns: equal pixels or nodes are common.
-    codes, signs = np.full(len(maxima), np.inf), np.repeat([1, -1], len(maxima) // 2)
+    codes = np.full(len(maxima), np.inf)
     if pairs is not None and sample.shape[1] == recordings.row_size:
-        for tail, tail_extremes in extremes.items():
-            if not fences.is_sparse[tail]:
-                codes[tail] = _find_code(tail_extremes)
-                is_code = tail_extremes.values == codes[tail]
-                code_indices = np.union1d(code_indices, tail_extremes.indices[is_code])
-                extremes[tail] = Extremes(
-                    tail_extremes.indices[~is_code], tail_extremes.values[~is_code]
-                )
+        for tail in filter(lambda tail: not fences.is_sparse[tail], extremes):
+            indices, values = extremes[tail]
+            codes[tail] = _find_code(extremes[tail])
+            is_code = values == codes[tail]
+            code_indices = np.union1d(code_indices, indices[is_code])
+            extremes[tail] = Extremes(indices[~is_code], values[~is_code])
 
     extreme_rows = np.unique(np.concatenate([_NO_ROWS, *(e.indices for e in extremes.values())]))
     pair_fraction = 2 * window / row_count  # The fraction of the pairs that read one given row.
@@ -107,24 +106,12 @@ def find_outliers(
     if pairs is not None and 0 < pair_fraction * len(extreme_rows) < _MIN_COUNT_PER_PAIR:
         is_white = np.tile(_find_white_channels(recordings, pairs, per_value), 2)
         min_counts = np.where(is_white, _MIN_COUNT_PER_PAIR_IN_NOISE / pair_fraction, np.inf)
-    limits, spike_indices = np.full(len(maxima), np.inf), [_NO_ROWS]
-    for tail, tail_extremes in extremes.items():
-        # A burst of vibration alternates between the two tails.
-        opposite = extremes.get((tail + len(maxima) // 2) % len(maxima), tail_extremes)
-        persistent = find_persistent(
-            np.union1d(tail_extremes.indices, opposite.indices), _MIN_RUN_LENGTH
-        )
-        is_frequent = len(tail_extremes.values) >= min_counts[tail]
-        signal = tail_extremes.values[is_frequent | np.isin(tail_extremes.indices, persistent)]
-        limit = fences.threshold[tail] if fences.has_scale[tail] else np.inf
-        if len(signal) >= MIN_STATE_ROWS and fences.has_scale[tail]:
-            level = max(np.sort(signal)[-MIN_STATE_ROWS], np.median(signal))
-            limit = level + EXTREME_WIDTHS * (level - fences.median[tail])
-        is_spike = tail_extremes.values > limit
-        maxima[tail] = tail_extremes.values[~is_spike].max(initial=maxima[tail])
-        if is_spike.any():
-            limits[tail] = limit
-            spike_indices.append(tail_extremes.indices[is_spike])
+    limits, spike_indices = np.full(len(maxima), np.inf), _NO_ROWS
+    for tail, (indices, values) in extremes.items():
+        limit = _find_signal_limit(extremes, fences, tail, len(values) >= min_counts[tail])
+        maxima[tail] = values.max(where=values <= limit, initial=maxima[tail])
+        if (values > limit).any():
+            limits[tail], spike_indices = limit, np.union1d(spike_indices, indices[values > limit])
 
     widths = np.tile(np.add(*np.split(maxima, 2)), 2)
     widths[widths <= 0] = np.inf  # A constant column has no scale.
@@ -132,10 +119,11 @@ def find_outliers(
     high, low = np.minimum(limits, maxima + _CLIP_WIDTHS * widths).reshape(shape)
     missing_high, missing_low = np.maximum(fences.threshold, maxima).reshape(shape)
     fill = fences.median.reshape(shape)[0]
-    bounds = Bounds(-low, high, -missing_low, missing_high, fill, (signs * codes).reshape(shape))
-    return Outliers(
-        _ignore_columns(bounds, recordings), code_indices, np.unique(np.concatenate(spike_indices))
+    upper_code, lower_code = codes.reshape(shape)
+    bounds = Bounds(
+        -low, high, -missing_low, missing_high, fill, np.stack([upper_code, -lower_code])
     )
+    return Outliers(_ignore_columns(bounds, recordings), code_indices, spike_indices)
 
 
 def make_open_bounds(
@@ -193,6 +181,23 @@ def _sample_values(recordings: Recordings, pairs: PairIndex | None, per_value: b
         return sample
     medians = np.ma.median(np.ma.array(sample, mask=is_missing), axis=0).filled(0)
     return np.where(is_missing, medians, sample)
+
+
+def _find_signal_limit(
+    extremes: dict[int, Extremes], fences: Fences, tail: int, is_frequent: bool
+) -> float:
+    """Return the value above which `tail` holds only spikes."""
+    if not fences.has_scale[tail]:
+        return np.inf
+    (indices, values), tail_count = extremes[tail], len(fences.threshold)
+    # A burst of vibration alternates between the two tails.
+    opposite = extremes.get((tail + tail_count // 2) % tail_count, extremes[tail])
+    persistent = find_persistent(np.union1d(indices, opposite.indices), _MIN_RUN_LENGTH)
+    signal = values[is_frequent | np.isin(indices, persistent)]
+    if len(signal) < MIN_STATE_ROWS:
+        return float(fences.threshold[tail])
+    level = max(np.sort(signal)[-MIN_STATE_ROWS], np.median(signal))
+    return float(level + EXTREME_WIDTHS * (level - fences.median[tail]))
 
 
 def _find_code(extremes: Extremes) -> float:
