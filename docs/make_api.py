@@ -11,7 +11,7 @@ import keras_powersfa
 from keras_powersfa import baselines, datasets, inspection, plots
 
 PAGE_PATH = Path(__file__).with_name("api.md")
-DOCUMENTED_METHODS = ("fit", "transform", "score", "plot", "neighbor_graph")
+DOCUMENTED_METHODS = ("fit", "transform", "inverse_transform", "score", "plot", "neighbor_graph")
 INTRODUCTION = """Generated from the docstrings by `docs/make_api.py`. The examples take `np`,
 `keras` and the names on this page as imported, each from the module that heads its section."""
 

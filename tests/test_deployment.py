@@ -240,6 +240,42 @@ def test_format_3_estimators_load_and_export(name, tmp_path):
 
 
 @pytest.mark.core
+@pytest.mark.filterwarnings("ignore:Found .* outlier")
+@pytest.mark.parametrize("name", ["format_3_released_estimators", "format_4_estimators"])
+def test_released_estimators_of_each_type_load_and_can_be_saved_again(name):
+    stored = pickle.loads((STORED_DIRECTORY / f"{name}.pkl").read_bytes())
+    for key, (estimator, x, expected) in stored.items():
+        for candidate in (estimator, round_trip_pickle(estimator)):
+            np.testing.assert_allclose(candidate.transform(x), expected, atol=1e-3, err_msg=key)
+    linear, _, features = stored["linear"]
+    if "format_3" in name:
+        with pytest.raises(ValueError, match="saved without `patterns_`"):
+            linear.inverse_transform(features)
+    else:
+        assert linear.inverse_transform(features).shape == stored["linear"][1].shape
+
+
+@pytest.mark.core
+def test_a_released_format_3_model_for_clips_loads_with_its_loss():
+    model = keras.saving.load_model(STORED_DIRECTORY / "format_3_released_clips.keras")
+    x, expected = np.load(STORED_DIRECTORY / "format_3_released_clips.npz").values()
+    np.testing.assert_allclose(to_numpy(model(x)), expected, atol=1e-4)
+    assert model.loss.get_config()["time_axis"] == 1
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="exports from TensorFlow")
+@pytest.mark.parametrize("name", ["table", "linear"])
+def test_a_format_4_export_replaces_codes_and_ignores_nan_columns(name, tmp_path):
+    stored = pickle.loads((STORED_DIRECTORY / "format_4_estimators.pkl").read_bytes())
+    estimator, x, expected = stored[name]
+    assert np.isnan(x).any() and (x == -9999).any()
+    estimator.model_.export(str(tmp_path / "model.onnx"), format="onnx", verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    (actual,) = session.run(None, {session.get_inputs()[0].name: x.astype("float32")})
+    np.testing.assert_allclose(actual, expected, atol=1e-3)
+
+
+@pytest.mark.core
 def test_a_format_3_estimator_and_its_export_keep_their_bounds(tmp_path):
     stored = (STORED_DIRECTORY / "format_3_bounded_estimator.pkl").read_bytes()
     estimator, x, expected = pickle.loads(stored)
