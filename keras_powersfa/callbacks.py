@@ -5,8 +5,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_powersfa._backend.keras_hooks import get_fit_callbacks
-from keras_powersfa.calibration.data import read_calibration_data
+from keras_powersfa._backend.fit_hook import find_running_fit
+from keras_powersfa.batches.reading import read_calibration_data
 from keras_powersfa.calibration.exact import calibrate_on_data
 
 
@@ -53,15 +53,15 @@ class Calibrate(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         # Insert a calibration directly after each `SwapEMAWeights`, whatever the callback order.
-        if (callback_list := get_fit_callbacks()) is None:
+        if (fit := find_running_fit()) is None:
             return
         ordered = []
-        for callback in callback_list.callbacks:
+        for callback in fit.callback_list.callbacks:
             if not isinstance(callback, _CalibrateAfterSwap):
                 ordered.append(callback)
             if isinstance(callback, keras.callbacks.SwapEMAWeights):
                 ordered.append(_CalibrateAfterSwap(self, callback.swap_on_epoch))
-        callback_list.callbacks = ordered
+        fit.callback_list.callbacks = ordered
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._is_stale = True
@@ -86,7 +86,7 @@ class Calibrate(keras.callbacks.Callback):
     def _calibrate_if_stale(self) -> None:
         if self._is_stale:
             # Reading `self.model` makes JAX write the current weights back to the model.
-            self.delta_values = calibrate_on_data(self.model, self._data)
+            self.delta_values = calibrate_on_data(self.model, self._data, is_final=False)
             self._is_stale = False
 
 

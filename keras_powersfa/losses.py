@@ -7,14 +7,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_powersfa._backend import Tensor
-from keras_powersfa._backend.keras_hooks import get_fit_batch_size, restore_model_on_error
-from keras_powersfa._backend.ops import attach_gradient, check_condition, matmul
-from keras_powersfa._backend.output_tags import get_output_tag
-from keras_powersfa._backend.replicas import sum_over_replicas
+from keras_powersfa._backend.calls import get_output_tag
+from keras_powersfa._backend.ops import Tensor, attach_gradient, check_condition, matmul
+from keras_powersfa._backend.replicas import get_replica_count, sum_over_replicas
 from keras_powersfa._closed_form.slowness import MAX_DELTA
-from keras_powersfa.batches.pairing import Pairs, get_pairing, prepare_target, validate_time_axis
+from keras_powersfa.batches.pairing import Pairs, find_pairs, validate_time_axis
 from keras_powersfa.batches.run_products import count_across_runs, sum_across_runs
+from keras_powersfa.batches.target import get_run_length
 from keras_powersfa.solvers.statistics import compute_gram_matrix, factorize
 
 # A whitened feature has variance 1. One with a variance far below this counts as collapsed.
@@ -30,20 +29,26 @@ _SINGLE_RUN_MESSAGE = (
 
 
 class _PairLoss(keras.losses.Loss):
-    """A loss on pairs of outputs. `call` receives the target of `get_pairing(time_axis)`."""
+    """A loss on pairs of outputs. Subclasses compute one value per sample, which Keras reduces."""
 
     def __init__(self, *, time_axis: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.time_axis = validate_time_axis(time_axis)
 
     def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> Tensor:
-        return super().__call__(self._prepare_target(y_true, y_pred, sample_weight), y_pred)
+        return self._reduce_values(find_pairs(self, y_true, y_pred, sample_weight))
 
-    def _prepare_target(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor) -> Tensor:
-        return prepare_target(self.time_axis, y_true, y_pred, sample_weight, type(self).__name__)
+    def _reduce_values(self, pairs: Pairs, sample_weight: Tensor = None) -> Tensor:
+        # Keras would apply a mask to the samples, so it receives the values and not the outputs.
+        values = ops.ones_like(pairs.weights[:, 0]) * self.compute_values(pairs)
+        return super().__call__(values, pairs.check_validity(values), sample_weight)
 
-    def _find_pairs(self, target: Tensor, y_pred: Tensor) -> Pairs:
-        return get_pairing(self.time_axis).find_pairs(target, y_pred)
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        return y_pred
+
+    def compute_values(self, pairs: Pairs) -> Tensor:
+        """Return the loss of each sample, or one value for the whole batch."""
+        raise NotImplementedError
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "time_axis": self.time_axis}
@@ -65,7 +70,8 @@ class SlownessLoss(_PairLoss):
         time_axis: With 1, outputs have shape (batch, time, features), and consecutive time steps
             are the pairs; a transition is a clip of length 2. Targets are then optional and
             ignored. A `sample_weight` of shape (batch,) weights a clip's pairs, and one of shape
-            (batch, time) the pair that starts at each step.
+            (batch, time) the pair that starts at each step. Steps that a Keras mask excludes count
+            in no pair, and the loss is the mean over the remaining pairs.
         **kwargs: `name`, `reduction` and `dtype`, as for any Keras loss.
 
     Example:
@@ -97,45 +103,50 @@ class SlownessLoss(_PairLoss):
     def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> Tensor:
         # This loss is a mean over a sampler's rows, so Keras can weight them.
         row_weight = sample_weight if self.time_axis is None else None
-        target = self._prepare_target(y_true, y_pred, sample_weight if self.time_axis else None)
+        pairs = find_pairs(self, y_true, y_pred, sample_weight if self.time_axis else None)
         if self.feature_weights is not None and len(self.feature_weights) != y_pred.shape[-1]:
-            message = (
+            # Keras's handler of a `ValueError` needs a target.
+            raise (TypeError if y_true is None else ValueError)(
                 f"`feature_weights` has {len(self.feature_weights)} entries, "
                 f"but the model has {y_pred.shape[-1]} outputs."
             )
-            with restore_model_on_error():
-                if y_true is None:  # Keras's handler of a `ValueError` needs a target.
-                    raise TypeError(message)
-                raise ValueError(message)
-        value = keras.losses.Loss.__call__(self, target, y_pred, row_weight)
+        if self.time_axis is not None:
+            pairs = pairs._replace(weights=pairs.weights / _count_pairs_per_clip(pairs.mask))
+        value = self._reduce_values(pairs, row_weight)
         if (tag := get_output_tag(y_pred)) is None:
             return value
         if tag.is_trainable and not tag.is_training:
             value = attach_gradient(value, ops.stop_gradient(value), _reject_inference_gradient)
         # The layer's penalty assumes pair and feature weights of 1; add the excess for larger ones.
-        weights = ops.convert_to_tensor(get_pairing(self.time_axis).get_weights(target), self.dtype)
-        scale = ops.mean(ops.sum(weights, axis=1)) * max(self.feature_weights or [1])
+        scale = ops.mean(ops.sum(pairs.weights, axis=1)) * max(self.feature_weights or [1])
         return value + ops.cast(tag.penalty, self.dtype) * ops.relu(scale - 1)
 
-    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        pairs = self._find_pairs(y_true, y_pred)
+    def compute_values(self, pairs: Pairs) -> Tensor:
         squares = ops.square(pairs.differences)
         if self.feature_weights is not None:
-            squares = squares * ops.convert_to_tensor(self.feature_weights, self.dtype)
-        return pairs.check_validity(ops.sum(ops.sum(squares, axis=2) * pairs.weights, axis=1))
+            # Filled on the device, since torch would wait for a copy from the host.
+            weights = [ops.convert_to_tensor(value, self.dtype) for value in self.feature_weights]
+            squares = squares * ops.stack(weights)
+        return ops.sum(ops.sum(squares, axis=2) * pairs.weights, axis=1)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "feature_weights": self.feature_weights}
 
 
+def _count_pairs_per_clip(mask: Tensor) -> Tensor:
+    """Return the mean number of unmasked pairs in a clip, over all replicas; never 0."""
+    counts = ops.sum(mask[:, :-1] * mask[:, 1:], axis=1)
+    total, clip_count = (sum_over_replicas(ops.sum(x)) for x in (counts, ops.ones_like(counts)))
+    return ops.maximum(total, 1) / clip_count
+
+
 def _reject_inference_gradient(*_: Tensor) -> Tensor:
-    with restore_model_on_error():
-        raise ValueError(
-            "`SlownessLoss` is being differentiated, but `Whitening` ran in inference mode, so "
-            "training would shrink the features to zero. Call `model(x, training=True)`; torch's "
-            "`model.train()` is not enough. In a subclassed model, give `call` a `training` "
-            "argument. To use the stored statistics, set the layer's `trainable` to False."
-        )
+    raise ValueError(
+        "`SlownessLoss` is being differentiated, but `Whitening` ran in inference mode, so "
+        "training would shrink the features to zero. Call `model(x, training=True)`; torch's "
+        "`model.train()` is not enough. In a subclassed model, give `call` a `training` "
+        "argument. To use the stored statistics, set the layer's `trainable` to False."
+    )
 
 
 @keras.saving.register_keras_serializable("keras_powersfa")
@@ -161,26 +172,17 @@ class LogSlownessLoss(_PairLoss):
         1.386
     """
 
-    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        pairs = self._find_pairs(y_true, y_pred)
-        width, rows = y_pred.shape[-1], pairs.flatten_rows()
-        row_count = sum_over_replicas(ops.cast(ops.shape(rows)[0], self.dtype))
+    def compute_values(self, pairs: Pairs) -> Tensor:
+        width = pairs.rows.shape[-1]
         steps = ops.reshape(pairs.compute_weighted_steps(), (-1, width))
-        centered = rows - sum_over_replicas(ops.sum(rows, axis=0)) / row_count
+        centered, _, row_count = pairs.center_rows(sum_over_replicas)
         floor = _MIN_VARIANCE * ops.eye(width, dtype=self.dtype)
         total_weight = ops.maximum(sum_over_replicas(ops.sum(pairs.weights)), _MIN_VARIANCE)
         value = _compute_log_determinant(
             compute_gram_matrix(steps, steps) / total_weight + MAX_DELTA * floor
         )
-        value -= _compute_log_determinant(
-            compute_gram_matrix(centered, centered) / row_count + floor
-        )
-        return _repeat_per_sample(value, pairs)
-
-
-def _repeat_per_sample(value: Tensor, pairs: Pairs) -> Tensor:
-    """Return the loss of the whole batch once per sample, for Keras to reduce."""
-    return ops.ones_like(pairs.weights[:, 0]) * pairs.check_validity(value)
+        covariance = compute_gram_matrix(centered, centered) / ops.maximum(row_count, 1)
+        return value - _compute_log_determinant(covariance + floor)
 
 
 def _compute_log_determinant(covariance: Tensor) -> Tensor:
@@ -220,31 +222,33 @@ class PenalizedSlownessLoss(_PairLoss):
         array([0.])
     """
 
+    _has_seen_several_clips = False
+
     def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> Tensor:
         tag = get_output_tag(y_pred)
-        with restore_model_on_error():
-            if tag is not None and tag.is_trainable and tag.is_training:
-                raise TypeError(
-                    "`PenalizedSlownessLoss` replaces the final `Whitening` in training. Train the "
-                    "model without it, then calibrate `keras.Sequential([model, Whitening()])`."
-                )
-            if y_pred.shape[0] in (1, None) and get_fit_batch_size() == 1:
-                raise TypeError(_SINGLE_RUN_MESSAGE)
+        if tag is not None and tag.is_trainable and tag.is_training:
+            raise TypeError(
+                "`PenalizedSlownessLoss` replaces the final `Whitening` in training. Train the "
+                "model without it, then calibrate `keras.Sequential([model, Whitening()])`."
+            )
+        # The first batch is a full one, so a single clip there is not the remainder of an epoch.
+        if y_pred.shape[0] == 1 == get_replica_count() and not self._has_seen_several_clips:
+            raise TypeError(_SINGLE_RUN_MESSAGE)
+        self._has_seen_several_clips = True
         return super().__call__(y_true, y_pred, sample_weight)
 
-    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        pairs = self._find_pairs(y_true, y_pred)
-        run_length = get_pairing(self.time_axis).get_run_length(y_true)
-        rows, steps, width = pairs.rows, pairs.compute_weighted_steps(), y_pred.shape[-1]
-        row_counts = ops.sum(ops.ones_like(rows[..., 0]), axis=1)
-        step_weights = ops.sum(pairs.weights, axis=1)
-        row_count = sum_over_replicas(ops.sum(row_counts))
+    def compute_values(self, pairs: Pairs) -> Tensor:
+        run_length = ops.ones((), "int32") if self.time_axis else get_run_length(pairs.target)
+        rows, steps, width = pairs.rows, pairs.compute_weighted_steps(), pairs.rows.shape[-1]
+        row_counts, step_weights = ops.sum(pairs.mask, axis=1), ops.sum(pairs.weights, axis=1)
+        centered, _, row_count = pairs.center_rows(sum_over_replicas)
+        row_count = ops.maximum(row_count, 1)
         mean_square = sum_over_replicas(ops.sum(ops.square(rows))) / row_count
         mean_step_square = ops.divide_no_nan(
             sum_over_replicas(ops.sum(ops.square(steps))), sum_over_replicas(ops.sum(step_weights))
         )
         # With a constant feature appended, the squared second moment is ‖C‖² + 2 ‖μ‖² + 1.
-        extended = ops.concatenate([rows, ops.ones_like(rows[..., :1])], axis=2)
+        extended = ops.concatenate([rows, pairs.mask[..., None]], axis=2)
         term_count = count_across_runs(row_counts, row_counts, run_length)
         moment_square = ops.divide_no_nan(
             sum_across_runs(extended, extended, run_length), term_count
@@ -254,14 +258,12 @@ class PenalizedSlownessLoss(_PairLoss):
             count_across_runs(row_counts, step_weights, run_length),
         )
 
-        flat_rows = pairs.flatten_rows()
-        centered = flat_rows - sum_over_replicas(ops.sum(flat_rows, axis=0)) / row_count
         variance = sum_over_replicas(ops.sum(ops.square(centered))) / row_count
         inverse_delta = ops.divide_no_nan(variance, mean_step_square + _MIN_VARIANCE * variance)
         value = moment_square - 2 * mean_square + (width - 1) + _STEP_WEIGHT * mean_step_square
         value += _RELATIVE_STEP_WEIGHT * ops.stop_gradient(inverse_delta) * step_product
         if self.time_axis is None:
             is_valid = (term_count > 0) | ~pairs.is_valid
-            return _repeat_per_sample(check_condition(value, is_valid, _SINGLE_RUN_MESSAGE), pairs)
+            return check_condition(value, is_valid, _SINGLE_RUN_MESSAGE)
         # The last batch of an epoch can hold a single clip, which is skipped.
-        return _repeat_per_sample(ops.where(term_count > 0, value, 0), pairs)
+        return ops.where(term_count > 0, value, 0)

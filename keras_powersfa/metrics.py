@@ -16,12 +16,8 @@ from keras_powersfa._closed_form.slowness import (
     solve_linear_sfa,
 )
 from keras_powersfa._data.series.dataset import read_series
-from keras_powersfa.batches.pairing import get_pairing, prepare_target, validate_time_axis
-from keras_powersfa.solvers.statistics import (
-    compute_lost_variance,
-    compute_retained_variance,
-    factorize,
-)
+from keras_powersfa.batches.pairing import find_pairs, validate_time_axis
+from keras_powersfa.solvers.statistics import compute_lost_variance, factorize
 
 
 @keras.saving.register_keras_serializable("keras_powersfa")
@@ -36,6 +32,7 @@ class Slowness(keras.metrics.Metric):
         name: Name of the metric in the logs.
         dtype: `"float32"` or `"float64"`.
         time_axis: As for `SlownessLoss`. Under `weighted_metrics`, the pairs of clips are weighted.
+            Masked steps count in no statistic and no pair.
 
     Example:
         >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1), Whitening()])
@@ -54,20 +51,15 @@ class Slowness(keras.metrics.Metric):
         self._sums: list[keras.Variable] = []
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
-        target = prepare_target(self.time_axis, y_true, y_pred, sample_weight, "Slowness")
+        pairs = find_pairs(self, y_true, y_pred, sample_weight)
         width = y_pred.shape[-1]
         if not self._sums:
             self._sums = [
                 self.add_variable(shape, "zeros", self.dtype)
                 for shape in [(), (width,), (width, width), (), (width, width)]
             ]
-        features = ops.stop_gradient(ops.cast(y_pred, self.dtype))
-        pairs = get_pairing(self.time_axis).find_pairs(ops.cast(target, self.dtype), features)
-        rows = pairs.flatten_rows()
         steps = ops.reshape(pairs.check_validity(pairs.compute_weighted_steps()), (-1, width))
-        count, origin = ops.cast(ops.shape(rows)[0], self.dtype), ops.sum(rows[:1], axis=0)
-        offset = ops.divide_no_nan(ops.sum(rows - origin, axis=0), count)
-        centered, mean = rows - origin - offset, origin + offset
+        centered, mean, count = pairs.center_rows(lambda total: total)
         # Each batch of a sampler spans the data. Clips may be in time order, so add the scatter
         # between the means of their batches.
         previous_count, previous_sum = (total.value for total in self._sums[:2])
@@ -82,7 +74,7 @@ class Slowness(keras.metrics.Metric):
             matmul(ops.transpose(steps), steps),
         ]
         for total, term in zip(self._sums, terms, strict=True):
-            total.assign_add(term)
+            total.assign_add(ops.stop_gradient(term))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "time_axis": self.time_axis}
@@ -98,9 +90,7 @@ class Slowness(keras.metrics.Metric):
         matrix = factor.inverse * scale
         step_covariance = ops.divide_no_nan(step_scatter, total_weight)
         deltas = ops.sum(matmul(matrix, step_covariance) * matrix, axis=1)
-        return ops.mean(
-            deltas + MAX_DELTA * compute_lost_variance(compute_retained_variance(factor, ridge))
-        )
+        return ops.mean(deltas + MAX_DELTA * compute_lost_variance(factor, ridge))
 
 
 def delta_values(

@@ -101,6 +101,15 @@ def make_slow_mixture(n_rows=3000, n_noise=3, seed=0):
     return (latent @ rotation * np.linspace(1, 2, width)).astype("float32"), sources
 
 
+def make_padded_clips(seed=0):
+    """Return off-centre clips of 5 to 10 steps padded with zeros, their mask and slow source."""
+    rng = np.random.default_rng(seed)
+    slow, fast = np.sin(np.arange(10_000) / 50), rng.uniform(-1, 1, 10_000)
+    clips = np.c_[slow + 3 * fast**2, fast].reshape(-1, 10, 2) + 3
+    mask = np.arange(10) < rng.integers(5, 11, len(clips))[:, None]
+    return (clips * mask[..., None]).astype("float32"), mask, slow.reshape(-1, 10)
+
+
 def build_linear_model(n_inputs, n_outputs, whitening=None, learning_rate=0.03, **compile_options):
     keras.utils.set_random_seed(0)
     layers = [keras.Input((n_inputs,)), keras.layers.Dense(n_outputs), whitening or Whitening()]

@@ -20,6 +20,7 @@ from keras_powersfa import (
     SlownessLoss,
     Whitening,
 )
+from keras_powersfa._backend.ops import is_readable
 
 pytestmark = pytest.mark.core
 
@@ -113,10 +114,14 @@ def test_penalized_loss_and_gradient_match_the_definition(batch_size, run_length
 def test_penalized_loss_needs_two_runs_and_no_whitening():
     x = make_slow_mixture()[0]
     rows, target = SeriesBatches(x, 4)[0]
-    with pytest.raises(ValueError, match="run_length=2"):
-        PenalizedSlownessLoss()(target, rows)
+    if is_readable(keras.ops.zeros(())):
+        with pytest.raises(ValueError, match="run_length=2"):
+            PenalizedSlownessLoss()(target, rows)
+    else:  # A step on torch does not wait for a GPU.
+        assert np.isnan(to_numpy(PenalizedSlownessLoss()(target, rows)))
     loss = partial(PenalizedSlownessLoss(time_axis=1), None)
-    assert not compute_backend_gradient(loss, rows[None]).any()
+    assert to_numpy(loss(rows.reshape(2, 2, 6))) != 0
+    assert not compute_backend_gradient(loss, rows[None]).any()  # The remainder of an epoch.
     with pytest.raises(TypeError, match="replaces the final `Whitening`"):
         loss(Whitening()(x.reshape(-1, 2, 6), training=True))
     model = keras.Sequential([keras.layers.Dense(2)])

@@ -180,20 +180,6 @@ def test_loss_rejects_the_gradient_of_a_layer_in_inference_mode():
     assert compute_backend_gradient(compute_loss, clips).any()
 
 
-@pytest.mark.skipif(keras.backend.backend() != "torch", reason="tests torch's train mode")
-def test_torch_train_mode_without_training_argument_raises_with_any_loss():
-    model = build_linear_model(6, 3)
-    with pytest.raises(ValueError, match="training=True"):
-        model(X).square().sum().backward()
-    for training in (False, None):
-        calibrate(model, SeriesBatches(X))
-        model.train()
-        model(X, training=training).square().sum().backward()
-        model.layers[0].kernel.assign(model.layers[0].kernel / 10)
-    with pytest.raises(ValueError, match=r"collapsed.*training=True"):
-        calibrate(model, SeriesBatches(X))
-
-
 @pytest.mark.parametrize(
     ("has_callback", "has_decay"), [(False, False), (False, True), (True, False)]
 )
@@ -223,4 +209,16 @@ def test_small_batches_warn_once_and_too_small_ones_raise():
     with pytest.raises(Exception, match="batch_size=32"):
         model.fit(clips, batch_size=1, verbose=0)
     with pytest.warns(UserWarning, match="of 10 rows"):
-        model(clips[:5], training=True)
+        Whitening()(clips[:5, :, :4], training=True)
+
+
+def test_short_batch_is_skipped_only_directly_after_a_full_one():
+    layer = Whitening()
+    for _ in range(2):
+        layer(X[:100], training=True)
+        weights = layer.get_weights()
+        skipped = to_numpy(layer(X[:3], training=True))
+        np.testing.assert_allclose(skipped, to_numpy(layer(X[:3])), atol=1e-6)
+        np.testing.assert_equal(layer.get_weights(), weights)
+    with pytest.raises(ValueError, match="Received 3 rows"):
+        layer(X[:3], training=True)

@@ -10,6 +10,7 @@ from keras.layers import Dense
 from oracles import (
     build_linear_model,
     compute_correlations,
+    compute_whiteness_error,
     make_slow_mixture,
     solve_reference_sfa,
     to_numpy,
@@ -24,6 +25,7 @@ from keras_powersfa import (
     calibrate,
     delta_values,
 )
+from keras_powersfa._backend.ops import is_readable
 
 pytestmark = pytest.mark.core
 X, SOURCES = make_slow_mixture()
@@ -52,7 +54,9 @@ def test_training_reaches_the_closed_form_optimum(method, jit_compile):
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float64"])
-def test_other_dtype_policies_reach_the_optimum(policy):
+def test_other_dtype_policies_reach_the_optimum(policy, request):
+    if policy == "float64":
+        request.getfixturevalue("float64_mode")
     keras.config.set_dtype_policy(policy)
     try:
         model = build_linear_model(6, 3, learning_rate=make_schedule())
@@ -132,11 +136,15 @@ def test_plain_arrays_raise_an_error_that_names_the_sampler(target):
 def test_shuffled_or_invalid_target_raises():
     rows, target = SeriesBatches(X, 64, seed=0)[0]
     order = np.random.default_rng(0).permutation(64)
+    can_raise = is_readable(keras.ops.zeros(()))  # A step on torch does not wait for a GPU.
     for invalid_target in (target[order], np.zeros_like(target), rows.reshape(64, 2, 1, 3)):
+        if not can_raise:
+            assert np.isnan(to_numpy(SlownessLoss()(invalid_target, rows)))
+            continue
         with pytest.raises(ValueError, match="SeriesBatches"):
             SlownessLoss()(invalid_target, rows)
     model = build_linear_model(6, 3)
-    if BACKEND == "jax":  # XLA cannot raise.
+    if BACKEND == "jax" or not can_raise:  # XLA cannot raise.
         assert np.isnan(model.train_on_batch(rows[order], target[order]))
     else:
         with pytest.raises(Exception, match="SeriesBatches"):
@@ -150,23 +158,26 @@ def test_fit_rejects_a_small_batch(steps_per_execution):
         model.fit(SeriesBatches(X, 64), verbose=0)
 
 
-@pytest.mark.parametrize("is_trained", [False, True])
-def test_failed_call_keeps_the_weights_and_the_corrected_call_works(is_trained):
+def test_fit_works_after_it_rejected_a_small_batch():
     model, batches = build_linear_model(6, 4), SeriesBatches(X, steps=2)
-    if is_trained:
-        model.fit(batches, validation_data=batches, verbose=0)
-    # torch runs the layer, which updates its statistics, before the loss rejects the target.
-    unchanged = slice(2 if BACKEND == "torch" else None)
-    weights = model.get_weights()[unchanged]
-    for invalid_call in (
-        lambda: model.fit(X, X, verbose=0),
-        lambda: model.evaluate(X, X, verbose=0),
-        lambda: model.fit(SeriesBatches(X, 4), verbose=0),
-    ):
-        with pytest.raises((TypeError, ValueError), match=r"SeriesBatches|batch_size=32"):
-            invalid_call()
-        np.testing.assert_equal(model.get_weights()[unchanged], weights)
+    weights = model.get_weights()
+    with pytest.raises(Exception, match="batch_size=32"):
+        model.fit(SeriesBatches(X, 4, steps=2), verbose=0)
+    np.testing.assert_equal(model.get_weights(), weights)
     assert np.isfinite(model.fit(batches, verbose=0).history["loss"]).all()
+
+
+def test_training_recovers_from_an_overflow_in_half_precision():
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((6,)), Dense(3, dtype="mixed_float16"), Whitening()])
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(make_schedule()))
+    model.compile(optimizer, SlownessLoss())
+    batches = SeriesBatches(X, 256, steps=200, seed=0)
+    rows, target = batches[0]
+    assert np.isnan(model.train_on_batch(1e6 * rows, target))
+    model.fit(batches, verbose=0)
+    assert compute_whiteness_error(to_numpy(model(X))) < 0.2
+    assert_optimal(model, batches)
 
 
 def test_invalid_feature_weights_raise():

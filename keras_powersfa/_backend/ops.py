@@ -1,6 +1,7 @@
 """Single-device operations that `keras.ops` lacks, or that need backend-specific code."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -20,31 +21,50 @@ elif BACKEND == "torch":
 # For functions that torch and Keras define alike. Each call through `keras.ops` adds tens of
 # microseconds on torch, where nothing is compiled, and that dominates a step on few features.
 native: Any = torch if BACKEND == "torch" else ops
-# On TensorFlow, `try_cholesky` and a conditional cost more than they save for a smaller matrix.
-MIN_DIRECT_CHOLESKY_SIZE = 32 if BACKEND == "tensorflow" else 0
 
 
 def transpose(x: Tensor) -> Tensor:
     return x.T if BACKEND == "torch" else ops.transpose(x)
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Multiply `a` by the matrix `b` at the full precision of their dtype."""
+def get_identity(matrix: Tensor) -> Tensor:
+    """Return the identity matrix of the size and dtype of `matrix`."""
+    if BACKEND == "torch":
+        return torch.eye(matrix.shape[0], dtype=matrix.dtype, device=matrix.device)
+    return ops.eye(matrix.shape[0], dtype=matrix.dtype)
+
+
+def zero_masked_rows(rows: Tensor, mask: Tensor) -> Tensor:
+    """Return `rows` with value and gradient 0 where `mask` is false, even if they hold NaN."""
+    return rows if mask is None else ops.where(mask, rows, ops.zeros_like(rows))
+
+
+def matmul(a: Tensor, b: Tensor, *, is_exportable: bool = False) -> Tensor:
+    """Return `a @ b` at the full precision of their dtype, despite TensorFloat-32 and autocast.
+
+    With `is_exportable`, an exported graph holds no float64, which LiteRT cannot run.
+    """
     if BACKEND == "jax":
-        # On accelerators JAX would round the factors to ten bits or fewer.
         return jax.numpy.matmul(a, b, precision="highest")
-    if len(a.shape) > 2:  # A batched product would be slower than one 2-D product.
-        product = matmul(ops.reshape(a, (-1, a.shape[-1])), b)
+    if len(a.shape) > len(b.shape):  # A batched product would be slower than one 2-D product.
+        product = matmul(ops.reshape(a, (-1, a.shape[-1])), b, is_exportable=is_exportable)
         return ops.reshape(product, (*ops.shape(a)[:-1], b.shape[-1]))
-    is_float32 = a.dtype == (torch.float32 if BACKEND == "torch" else tf.float32)
-    if is_float32 and not getattr(a, "is_meta", False) and is_matmul_rounded():
-        # TensorFlow and torch can disable TensorFloat-32 only globally, so use float64.
-        return ops.cast(_cast_to_float64(a) @ _cast_to_float64(b), "float32")
-    return a @ b
-
-
-def _cast_to_float64(x: Tensor) -> Tensor:
-    return tf.cast(x, "float64") if BACKEND == "tensorflow" else x.double()
+    # TensorFlow and torch can disable TensorFloat-32 only globally, so they use float64 instead.
+    if BACKEND == "torch":
+        if a.is_meta or torch.jit.is_tracing() or torch.compiler.is_exporting():
+            return a @ b
+        if torch.is_autocast_enabled(a.device.type):
+            with torch.autocast(a.device.type, enabled=False):
+                return matmul(a, b)
+        is_rounded = a.dtype == torch.float32 and _is_torch_matmul_rounded()
+        return (a.double() @ b.double()).float() if is_rounded else a @ b
+    if a.dtype != tf.float32 or not is_matmul_rounded():
+        return a @ b
+    if is_exportable:  # TensorFlow does not tell an export from `predict`.
+        # Split off the leading 11 bits, which TensorFloat-32 holds exactly.
+        a_high, b_high = ((x * 2**13 + x) - x * 2**13 for x in (a, b))
+        return a_high @ b_high + (a_high @ (b - b_high) + (a - a_high) @ b)
+    return tf.cast(tf.cast(a, "float64") @ tf.cast(b, "float64"), "float32")
 
 
 @cache
@@ -53,35 +73,35 @@ def is_matmul_rounded() -> bool:
 
     A test product is more reliable than device settings. Building a layer clears the cache.
     """
-    values, identity = np.full((256, 256), 1 + 2**-12, np.float32), np.eye(256, dtype=np.float32)
-
-    def is_rounded() -> bool:
-        product = ops.matmul(ops.convert_to_tensor(values), ops.convert_to_tensor(identity))
+    values = np.full((256, 256), 1 + 2**-12, np.float32)
+    with tf.init_scope() if BACKEND == "tensorflow" else nullcontext():
+        product = ops.matmul(ops.convert_to_tensor(values), ops.eye(256, dtype="float32"))
         return not np.array_equal(ops.convert_to_numpy(product), values)
 
-    if BACKEND == "tensorflow":
-        with tf.init_scope():
-            return is_rounded()
-    return is_rounded()
+
+def _is_torch_matmul_rounded() -> bool:
+    if torch.compiler.is_compiling():  # The compiler would trace the test product.
+        return torch.get_float32_matmul_precision() != "highest"
+    return is_matmul_rounded()
 
 
 def compute_gelu(x: Tensor) -> Tensor:
     """Return the exact GELU. TensorFlow and JAX use `erfc`, which is slow and not in ONNX."""
-    return (
-        ops.gelu(x, approximate=False)
-        if BACKEND == "torch"
-        else x * (1 + ops.erf(x * 0.5**0.5)) / 2
-    )
+    return ops.gelu(x, False) if BACKEND == "torch" else x * (1 + ops.erf(x * 0.5**0.5)) / 2
 
 
 def cholesky(matrix: Tensor) -> Tensor:
-    """Return the lower Cholesky factor of `matrix`.
+    """Return the lower Cholesky factor of `matrix`, or NaN if there is none. It never raises.
 
     Under TensorFlow's XLA it recurses to blocks of at most 32 rows, which is several times faster.
     """
-    size = matrix.shape[0]
-    if size <= 32 or BACKEND != "tensorflow" or not private.is_tensorflow_in_xla():
-        return ops.cholesky(matrix)
+    if BACKEND == "torch":
+        root, error_code = torch.linalg.cholesky_ex(matrix)
+        return root.masked_fill(error_code != 0, float("nan"))
+    if BACKEND == "jax":
+        return jax.numpy.linalg.cholesky(matrix, symmetrize_input=False)
+    if (size := matrix.shape[0]) <= 32 or not private.is_tensorflow_in_xla():
+        return tf.linalg.cholesky(matrix)
     half = size // 2
     top_left = cholesky(matrix[:half, :half])
     off_diagonal = ops.solve_triangular(top_left, matrix[:half, half:], lower=True)
@@ -90,35 +110,32 @@ def cholesky(matrix: Tensor) -> Tensor:
     return tf.concat([left, tf.concat([tf.zeros_like(off_diagonal), bottom_right], axis=0)], axis=1)
 
 
-def try_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the lower Cholesky factor of `matrix` and its inverse, or NaN if there is none."""
-    size = matrix.shape[0]
+def invert_triangular(root: Tensor) -> Tensor:
     if BACKEND == "torch":
-        root, error_code = torch.linalg.cholesky_ex(matrix)
-        identity = torch.eye(size, dtype=matrix.dtype, device=matrix.device)
-        inverse = torch.linalg.solve_triangular(root, identity, upper=False)
-        return root, inverse.masked_fill(error_code != 0, float("nan"))
-    identity = ops.eye(size, dtype=matrix.dtype)
-    if BACKEND == "jax":
-        root = jax.numpy.linalg.cholesky(matrix, symmetrize_input=False)
-    elif private.is_tensorflow_in_xla():
-        root = cholesky(matrix)
-    else:
-        # TensorFlow logs every failure. So first add a ridge that ensures success, and give up if
-        # it makes up half of a whitened feature.
-        ridge = 16 * (size + 25) * np.finfo(matrix.dtype.name).eps * tf.linalg.diag_part(matrix)
-        root = cholesky(matrix + identity * tf.where(ridge > 0, ridge, 1))
-        inverse = tf.linalg.triangular_solve(root, identity)
-        is_definite = tf.reduce_all(
-            (tf.linalg.matvec(tf.square(inverse), ridge) < 0.5) & (ridge > 0)
-        )
-        root = tf.linalg.cholesky(tf.where(is_definite, matrix, identity))
-        return root, tf.where(is_definite, tf.linalg.triangular_solve(root, identity), np.nan)
-    return root, ops.solve_triangular(root, identity, lower=True)
+        return torch.linalg.solve_triangular(root, get_identity(root), upper=False)
+    return ops.solve_triangular(root, get_identity(root), lower=True)
+
+
+def try_cholesky(matrix: Tensor) -> Tensor:
+    """Return `cholesky(matrix)` for a `matrix` that may well be singular."""
+    if BACKEND != "tensorflow" or private.is_tensorflow_in_xla():
+        return cholesky(matrix)
+    # TensorFlow logs every failure. So first add a ridge that ensures success, and give up if it
+    # makes up half of a whitened feature.
+    identity, epsilon = get_identity(matrix), np.finfo(matrix.dtype.name).eps
+    ridge = 16 * (matrix.shape[0] + 25) * epsilon * tf.linalg.diag_part(matrix)
+    inverse = invert_triangular(cholesky(matrix + identity * tf.where(ridge > 0, ridge, 1)))
+    is_definite = tf.reduce_all((tf.linalg.matvec(tf.square(inverse), ridge) < 0.5) & (ridge > 0))
+    return tf.where(is_definite, cholesky(tf.where(is_definite, matrix, identity)), np.nan)
 
 
 def get_working_dtype(dtype: str) -> str:
     """Return the dtype for covariances: at least float32, under any dtype policy."""
+    if dtype == "float64" and keras.config.x64_mode() == "off":
+        raise ValueError(
+            f"On {BACKEND}, Keras computes float64 in float32 by default. Before building the "
+            'model, call `keras.config.set_x64_mode("explicit_x64")`.'
+        )
     return "float64" if dtype == "float64" else "float32"
 
 
@@ -129,39 +146,46 @@ def is_tracing() -> bool:
     return torch.compiler.is_compiling() if BACKEND == "torch" else private.is_in_stateless_scope()
 
 
+def is_readable(x: Tensor) -> bool:
+    """Return whether Python can read `x`: it is not traced, nor on a device that torch awaits."""
+    if BACKEND == "torch":
+        return x.device.type == "cpu" and not torch.compiler.is_compiling()
+    return tf.executing_eagerly() if BACKEND == "tensorflow" else not isinstance(x, jax.core.Tracer)
+
+
 def check_condition(value: Tensor, condition: Tensor, message: str) -> Tensor:
-    """Return `value` if `condition` holds; else raise, or return NaN under XLA, which cannot."""
-    if private.is_inferring_shapes():
-        return value
-    if BACKEND == "tensorflow" and not tf.executing_eagerly():
-        if not private.is_tensorflow_in_xla():  # XLA would only log a warning.
-            tf.raw_ops.Assert(condition=condition, data=[message])
-    elif not (BACKEND == "jax" and isinstance(condition, jax.core.Tracer)):
-        if not condition:
+    """Return `value` if `condition` holds. Else raise, or return NaN where a step cannot."""
+    if is_readable(condition):
+        if not (condition or private.is_inferring_shapes()):
             raise ValueError(message)
         return value
+    if BACKEND == "tensorflow" and not private.is_tensorflow_in_xla():  # XLA would only log it.
+        tf.raw_ops.Assert(condition=condition, data=[message])
     return ops.where(condition, value, float("nan"))
 
 
-def assign_variables(updates: list[tuple[keras.Variable, Tensor]]) -> None:
-    """Assign tensors of the variables' shapes and dtypes, on torch without Keras's conversions."""
-    if BACKEND == "torch" and not private.is_in_stateless_scope():
-        with torch.no_grad():
-            for variable, value in updates:
-                variable.value.copy_(value)
-    else:
-        for variable, value in updates:
-            variable.assign(value)
+def assign_variables(updates: list[tuple[keras.Variable, Tensor]], condition: Tensor) -> None:
+    """If `condition` holds, assign to each variable a tensor of its shape and dtype."""
+    for variable, value in updates:
+        if BACKEND == "torch" and not private.is_in_stateless_scope():  # Skip Keras's conversions.
+            stored = variable.value.detach()
+            stored.copy_(torch.where(condition, value.detach(), stored))
+        else:
+            variable.assign(ops.where(condition, value, variable.value))
 
 
-def run_conditional(
-    condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]
-) -> Any:
-    """Like `ops.cond`, which eagerly takes 0.2 ms on torch, and compiles both branches on JAX."""
-    is_tensorflow_tensor = BACKEND == "tensorflow" and tf.is_tensor(condition)
-    if is_tensorflow_tensor or (BACKEND == "jax" and isinstance(condition, jax.core.Tracer)):
-        return ops.cond(condition, if_true, if_false)
-    return if_true() if getattr(condition, "is_meta", False) or condition else if_false()
+def is_shortcut_faster(rows: Tensor) -> bool:
+    """Return whether a conditional that skips small factorizations for `rows` saves time."""
+    if BACKEND == "torch":
+        return is_readable(rows)
+    return BACKEND != "tensorflow" or rows.shape[1] >= 32
+
+
+def run_shortcut(condition: Tensor, shortcut: Callable[[], Any], general: Callable[[], Any]) -> Any:
+    """Return `general()`, or if `condition` holds the equivalent and faster `shortcut()`."""
+    if isinstance(condition, bool) or is_readable(condition):
+        return shortcut() if condition else general()
+    return general() if BACKEND == "torch" else ops.cond(condition, shortcut, general)
 
 
 def run_for_loop(iteration_count: int, body: Callable[[Tensor, Any], Any], state: Any) -> Any:
@@ -235,53 +259,3 @@ def attach_gradient(
         return constants[0].detach() if BACKEND == "torch" else constants[0], compute_gradient
 
     return attach(x, result, *saved)
-
-
-def add_backward_hook(x: Tensor, hook: Callable[[], None]) -> None:
-    """On torch, outside of `torch.compile`, call `hook` whenever a gradient reaches `x`."""
-    if BACKEND == "torch" and x.requires_grad and not torch.compiler.is_compiling():
-        x.register_hook(lambda _: hook())
-
-
-def compile_inference(function: Callable[[Any], Any]) -> Callable[[keras.Model, Any], Any]:
-    """Compile a function that calls a model, to run in the current process only."""
-    if BACKEND == "tensorflow":
-        graph = tf.function(function, autograph=False)
-
-        def run(model: keras.Model, x: Any) -> Any:
-            x = keras.tree.map_structure(tf.constant, x)
-            # Called directly, `graph` would warn of retracing once a few models have been probed.
-            return graph.get_concrete_function(x)(x)
-
-    elif BACKEND == "jax":
-        variables: list[keras.Variable] = []
-
-        @jax.jit
-        def run_stateless(values: list[Tensor], x: Any) -> Any:
-            with keras.StatelessScope(list(zip(variables, values, strict=True))):
-                return function(x)
-
-        def run(model: keras.Model, x: Any) -> Any:
-            if not variables:
-                variables.extend(model.trainable_variables + model.non_trainable_variables)
-            return run_stateless([_get_local_copy(variable.value) for variable in variables], x)
-
-    else:
-
-        def run(model: keras.Model, x: Any) -> Any:
-            with torch.no_grad():
-                return function(x)
-
-    return run
-
-
-def _get_local_copy(value: Tensor) -> Tensor:
-    """Return the current process's copy of a JAX array."""
-    if value.is_fully_addressable:
-        return value
-    if not value.is_fully_replicated:
-        raise NotImplementedError(
-            "The model's weights are sharded between processes, and `calibrate` needs all of them. "
-            "Save the model, and calibrate it in one process."
-        )
-    return value.addressable_data(0)

@@ -46,10 +46,6 @@ def is_array_data(data: Any) -> bool:
     return can_convert_arrays(data)
 
 
-def get_epoch_data_adapter(epoch_iterator: Any) -> Any:
-    return epoch_iterator.data_adapter
-
-
 def iter_numpy_batches(adapter: Any) -> Iterator[tuple[Any, Any, Any]]:
     """Yield `(x, y, sample_weight)` for one pass, without calling a dataset's epoch methods."""
     try:
@@ -59,21 +55,9 @@ def iter_numpy_batches(adapter: Any) -> Iterator[tuple[Any, Any, Any]]:
             adapter.enqueuer.stop()
 
 
-def has_mask(tensor: Any) -> bool:
-    return getattr(tensor, "_keras_mask", None) is not None
-
-
 def mark_lower_as_better(metric: keras.Metric) -> None:
     """Tell `EarlyStopping` and `ModelCheckpoint` that lower values of `metric` are better."""
     metric._direction = "down"
-
-
-def restore_jax_state(model: keras.Model, groups: list[Any], state: Any) -> None:
-    """Write `state`, which `fit` or `evaluate` moved out of the variables in `groups`, back."""
-    for variables, values in zip(groups, state, strict=False):
-        for variable, value in zip(variables, values, strict=False):
-            variable._value = value  # `assign` would only update the stateless scope.
-    model._jax_state_synced = True
 
 
 def set_tensor_attribute(tensor: Any, name: str, value: Any) -> None:

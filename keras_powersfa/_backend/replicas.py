@@ -54,11 +54,6 @@ def get_replica_count() -> int:
     return get_process_group().size if BACKEND == "torch" else 1
 
 
-def is_in_replica_thread() -> bool:
-    """Return whether this is one of the threads in which `MirroredStrategy` traces a step."""
-    return BACKEND == "tensorflow" and get_replica_count() > 1
-
-
 def sum_over_replicas(x: Tensor) -> Tensor:
     """Return the differentiable sum of `x` over all replicas."""
     if get_replica_count() == 1:
@@ -68,6 +63,12 @@ def sum_over_replicas(x: Tensor) -> Tensor:
     total = ops.stop_gradient(x).clone(memory_format=torch.contiguous_format)
     torch.distributed.all_reduce(total)
     return attach_gradient(x, total, lambda upstream, _: sum_over_replicas(upstream))
+
+
+def count_rows(rows: Tensor, mask: Tensor, dtype: Any) -> Tensor:
+    """Return the number of `rows` on all replicas; with a `mask`, of the unmasked ones."""
+    count = ops.shape(rows)[0] if mask is None else ops.sum(ops.cast(mask, "int32"))
+    return sum_over_replicas(ops.cast(count, dtype))
 
 
 def gather_from_processes(value: Any) -> list[Any]:

@@ -30,6 +30,7 @@ def convert_to_keras(
         dtype: `"float32"` or `"float64"`. The baseline computes in float64, and the outputs
             differ by the rounding error of `dtype`, amplified by large means and nearly dependent
             columns. Keras can round a NumPy input to float32; call the model on a float64 tensor.
+            On JAX and torch, `"float64"` needs `keras.config.set_x64_mode("explicit_x64")`.
 
     Returns:
         The model, not yet compiled. It takes the baseline's rows as an array, or windows of them.
@@ -65,7 +66,7 @@ def convert_to_keras(
     model = keras.Sequential([keras.Input(input_shape, dtype=dtype), *layers, whitening])
     identity = np.eye(model.output_shape[-1])
     whitening.set_statistics(np.zeros(len(identity)), identity)
-    whitening.set_matrix(identity)
+    whitening.matrix.assign(identity)  # The axes of method "power" are arbitrary here.
     return model
 
 

@@ -1,7 +1,7 @@
 """The base class of the samplers: batches made of short runs of neighbouring rows."""
 
+import inspect
 import math
-import os
 import random
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_powersfa._backend.keras_hooks import RepresentativeDataset, is_predict_input
 from keras_powersfa._backend.replicas import get_data_shard_count, get_process_group
-from keras_powersfa._backend.worker_seeds import reseed_generators
 from keras_powersfa._closed_form.moments import Chunks, Moments
-from keras_powersfa._data.chunking import get_chunk_size
+from keras_powersfa._data.chunking import get_chunk_size, sample_indices
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
 from keras_powersfa._data.validation import validate_integer
@@ -43,7 +41,21 @@ def _plan_sweep(seed: int, sweep_index: int, batch_count: int, run_count: int) -
     )
 
 
-class RunBatches(RepresentativeDataset):
+def _find_generator_parameter(augment: Callable[..., Any]) -> inspect.Parameter | None:
+    """Return the parameter of `augment` for a generator: a required second one, or `rng=None`."""
+    try:
+        parameters = list(inspect.signature(augment).parameters.values())[1:]
+    except ValueError:  # Some built-in functions have no signature.
+        return None
+    for parameter in parameters:
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        is_required = parameter.default is parameter.empty and not is_variadic
+        if is_required or (parameter.name == "rng" and parameter.default is None):
+            return parameter
+    return None
+
+
+class RunBatches(keras.utils.PyDataset):
     """Batches of equal size, each a pure function of seed, epoch and index.
 
     A run is a sequence of `run_length` neighbouring rows. The row indices form a ring, which is
@@ -63,7 +75,7 @@ class RunBatches(RepresentativeDataset):
         seed: int | None,
         run_length: int,
         transform: Callable[[Any], Any] | None,
-        augment: Callable[[Any], Any] | None,
+        augment: Callable[..., Any] | None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -80,7 +92,7 @@ class RunBatches(RepresentativeDataset):
         self.seed = random.getrandbits(32) if seed is None else validate_integer("seed", seed, 0)
         self.epoch = 0
         self._ring_size = ring_size
-        self._main_process_id = os.getpid()
+        self._require_seeded_augment()
         processes = get_process_group()
         self._rank, self._process_count = processes.rank, processes.size
         self._data_shard_count = get_data_shard_count()
@@ -119,11 +131,6 @@ class RunBatches(RepresentativeDataset):
         raise NotImplementedError
 
     def __len__(self) -> int:
-        if is_predict_input(self):
-            raise TypeError(
-                "A sampler draws rows out of order, and some of them twice. Give `predict` the "
-                "data itself: `model.predict(x)`."
-            )
         # When Keras shards the batch indices across processes, each must get `steps` of them.
         return self.steps * self._data_shard_count
 
@@ -134,31 +141,49 @@ class RunBatches(RepresentativeDataset):
         rows, target = self._get_full_batch() if self._is_full_batch else self._sample_batch(step)
         x, extra_targets = self.read_inputs(rows), self._reader.read_targets(rows)
         if self.augment is not None:
-            if self.use_multiprocessing and os.getpid() != self._main_process_id:
-                reseed_generators([self.seed, self._rank, step])
-            x = self.augment(x)
+            x = self._apply_augment(self.augment, x, step)
         return x, ((target, *extra_targets) if extra_targets else target)
+
+    def _apply_augment(self, augment: Callable[..., Any], x: Any, step: int) -> Any:
+        if (parameter := _find_generator_parameter(augment)) is None:
+            return augment(x)
+        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(self._rank, step)))
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            return augment(x, rng)
+        return augment(x, **{parameter.name: rng})
+
+    def _require_seeded_augment(self) -> None:
+        augment = self.augment if self.use_multiprocessing else None
+        if augment is not None and _find_generator_parameter(augment) is None:
+            raise ValueError(
+                "With `use_multiprocessing=True`, every worker in every epoch would draw the same "
+                "random numbers from its copy of a generator. Write `augment(batch, rng)`, and "
+                "draw from `rng`, a NumPy generator that is seeded for each batch."
+            )
 
     def read_inputs(self, rows: np.ndarray) -> Any:
         """Return the model's input for the row indices `rows`."""
         values = self._reader.read_inputs(rows)
         return values if self.transform is None else self.transform(values)
 
-    def get_evenly_spaced_rows(self, count: int) -> np.ndarray:
-        """Return `count` evenly spaced row indices; in a series, only of paired rows."""
-        ring_indices = np.arange(count) * self._ring_size // count
+    def draw_rows(self, count: int) -> np.ndarray:
+        """Return up to `count` row indices, the same in each call; in a series, of paired rows."""
+        ring_indices = sample_indices(self._ring_size, count)
         return ring_indices if self.pairs is None else self.pairs.get_rows(ring_indices)
+
+    def get_chunk_size(self) -> int:
+        """Return the number of rows in a chunk of `iter_chunks`."""
+        inputs = keras.tree.flatten(self.read_inputs(self.draw_rows(1)))
+        size = get_chunk_size(sum(math.prod(x.shape) for x in inputs), self.batch_size)
+        return min(size, self._ring_size)
 
     def iter_chunks(self) -> Iterator[tuple[np.ndarray, Any]]:
         """Yield `(row indices, model input)` for all rows; in a series, for the paired rows."""
-        inputs = keras.tree.flatten(self.read_inputs(self.get_evenly_spaced_rows(1)))
-        size = get_chunk_size(sum(math.prod(x.shape) for x in inputs), self.batch_size)
-        for rows in self.recordings.iter_row_indices(self.pairs, size):
+        for rows in self.recordings.iter_row_indices(self.pairs, self.get_chunk_size()):
             yield rows, self.read_inputs(rows)
 
     def on_epoch_begin(self) -> None:
-        # Keras calls this before it starts workers. The sampler may come from another process.
-        self._main_process_id = os.getpid()
+        self._require_seeded_augment()  # `use_multiprocessing` can be set after construction.
 
     def on_epoch_end(self) -> None:
         self.epoch += 1

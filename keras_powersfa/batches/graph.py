@@ -37,7 +37,7 @@ class GraphBatches(RunBatches):
         run_length: Rows per run.
         targets: Per-node targets of additional outputs, as for `SeriesBatches`.
         transform: Applied to each batch's rows before the model sees them, in `calibrate` too.
-        augment: Applied after `transform`, in training only.
+        augment: Applied after `transform`, in training only, as for `SeriesBatches`.
         **kwargs: `workers`, `use_multiprocessing` and `max_queue_size`, as for any `PyDataset`.
 
     Raises:
@@ -63,7 +63,7 @@ class GraphBatches(RunBatches):
         run_length: int = 2,
         targets: Any = None,
         transform: Callable[[Any], Any] | None = None,
-        augment: Callable[[Any], Any] | None = None,
+        augment: Callable[..., Any] | None = None,
         **kwargs: Any,
     ) -> None:
         graph = x if isinstance(x, Graph) else read_graph(select_primary_input(x), adjacency)

@@ -3,19 +3,14 @@
 Errors are `TypeError`s, because Keras replaces a loss's `ValueError` with a message of its own.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from keras import ops
 
 from keras_powersfa._backend import Tensor, private
-from keras_powersfa._backend.keras_hooks import restore_model_on_error
-from keras_powersfa._backend.ops import check_condition
-from keras_powersfa.batches.target import (
-    find_neighbors,
-    get_pair_weights,
-    get_run_length,
-    has_target_shape,
-)
+from keras_powersfa._backend.ops import check_condition, zero_masked_rows
+from keras_powersfa.batches.target import find_neighbors, get_pair_weights, has_target_shape
 
 _USAGE_MESSAGE = (
     "For clips or transitions, give the model outputs of shape (batch, time, features), and pass "
@@ -35,26 +30,41 @@ class Pairs(NamedTuple):
     """The pairs of a batch, whose samples are a sampler's rows or clips.
 
     Attributes:
-        rows: The outputs, of shape (samples, rows per sample, features).
+        rows: The outputs, of shape (samples, rows per sample, features); 0 where masked.
+        mask: 1 for a row that counts and 0 for a masked one, of shape (samples, rows per sample).
         differences: Later row minus earlier row, of shape (samples, K, features).
         weights: Shape (samples, K); all 0 if a sampler's target is invalid.
+        target: The sampler's target; `None` for clips.
         is_valid: Whether every pair lies within this batch; `None` for clips, where it must.
     """
 
     rows: Tensor
+    mask: Tensor
     differences: Tensor
     weights: Tensor
-    is_valid: Tensor
+    target: Tensor = None
+    is_valid: Tensor = None
 
-    def flatten_rows(self) -> Tensor:
-        return ops.reshape(self.rows, (-1, self.rows.shape[-1]))
+    def center_rows(self, sum_rows: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the centred rows as a matrix, their mean and their count.
+
+        `sum_rows` extends each sum to other replicas, or returns its argument.
+        """
+        rows = ops.reshape(self.rows, (-1, self.rows.shape[-1]))
+        mask = ops.reshape(self.mask, (-1, 1))
+        count = sum_rows(ops.sum(mask))
+        mean = ops.divide_no_nan(sum_rows(ops.sum(rows, axis=0)), count)
+        centered = (rows - mean) * mask
+        # The second pass removes the rounding error of a large mean.
+        offset = ops.stop_gradient(ops.divide_no_nan(sum_rows(ops.sum(centered, axis=0)), count))
+        return centered - offset * mask, mean + offset, count
 
     def compute_weighted_steps(self) -> Tensor:
         """Return `differences` times the square root of `weights`."""
         return self.differences * ops.sqrt(self.weights)[..., None]
 
     def check_validity(self, value: Tensor) -> Tensor:
-        """Return `value` if the pairs are valid; else raise, or under XLA return NaN."""
+        """Return `value` if the pairs are valid; else raise, or return NaN where a step cannot."""
         if self.is_valid is None:
             return value
         return check_condition(value, self.is_valid, _INVALID_TARGET_MESSAGE)
@@ -69,74 +79,61 @@ def validate_time_axis(time_axis: object) -> int | None:
     return None if time_axis is None else 1
 
 
-class SamplerPairing:
-    """The pairs are listed in the target that `SeriesBatches` or `GraphBatches` yields."""
-
-    def prepare_target(
-        self, y_true: Tensor, features: Tensor, sample_weight: Tensor, caller_name: str
-    ) -> Tensor:
-        """Validate the arguments of a loss or metric, and return the other methods' `target`."""
-        if not has_target_shape(y_true):
-            shape = getattr(y_true, "shape", None)
-            received = "no targets" if shape is None else f"targets of shape {shape}"
-            raise TypeError(
-                f"`{caller_name}` needs to know which rows are neighbours, but received "
-                f"{received} and outputs of shape {tuple(features.shape)}. {_USAGE_MESSAGE}"
-            )
-        if len(features.shape) != 2:
-            raise TypeError(
-                f"`{caller_name}` needs outputs of shape (rows, features); flatten or pool them, "
-                "or pass `time_axis=1` to pair the entries of axis 1. "
-                f"Received shape {tuple(features.shape)}."
-            )
-        if sample_weight is not None:
-            raise TypeError(
-                f"`{caller_name}` takes no `sample_weight` with a sampler, which weights the pairs."
-            )
-        return y_true
-
-    def get_weights(self, target: Tensor) -> Tensor:
-        return get_pair_weights(target)
-
-    def get_run_length(self, target: Tensor) -> Tensor:
-        """Return how many consecutive samples form a run; 0 if they are the whole data set."""
-        return get_run_length(target)
-
-    def find_pairs(self, target: Tensor, features: Tensor) -> Pairs:
-        neighbor_indices, is_valid = find_neighbors(target, ops.shape(features)[0])
-        rows = features[:, None]
-        differences = ops.take(features, neighbor_indices, axis=0) - rows
-        return Pairs(rows, differences, ops.where(is_valid, get_pair_weights(target), 0), is_valid)
+def find_pairs(caller: Any, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor) -> Pairs:
+    """Validate the arguments of `caller`, a loss or metric, and return the pairs in its dtype."""
+    mask, name = private.get_tensor_attribute(y_pred, "_keras_mask"), type(caller).__name__
+    features = _convert_tensor(y_pred, caller.dtype)
+    if caller.time_axis is not None:
+        return _find_clip_pairs(features, mask, sample_weight, name)
+    if not has_target_shape(y_true):
+        shape = getattr(y_true, "shape", None)
+        received = "no targets" if shape is None else f"targets of shape {shape}"
+        raise TypeError(
+            f"`{name}` needs to know which rows are neighbours, but received {received} and "
+            f"outputs of shape {tuple(features.shape)}. {_USAGE_MESSAGE}"
+        )
+    if len(features.shape) != 2:
+        raise TypeError(
+            f"`{name}` needs outputs of shape (rows, features); flatten or pool them, or pass "
+            f"`time_axis=1` to pair the entries of axis 1. Received shape {tuple(features.shape)}."
+        )
+    if sample_weight is not None:
+        raise TypeError(
+            f"`{name}` takes no `sample_weight` with a sampler, which weights the pairs."
+        )
+    if mask is not None:
+        raise TypeError(
+            f"`{name}` takes a mask only with `time_axis=1`. For a sampler, drop the masked rows "
+            "and pass `times=`, so that no pair spans the gap."
+        )
+    target, rows = _convert_tensor(y_true, caller.dtype), features[:, None]
+    neighbor_indices, is_valid = find_neighbors(target, ops.shape(features)[0])
+    differences = ops.take(features, neighbor_indices, axis=0) - rows
+    weights = ops.where(is_valid, get_pair_weights(target), 0)
+    return Pairs(rows, ops.ones_like(rows[..., 0]), differences, weights, target, is_valid)
 
 
-class ClipPairing:
-    """The pairs are consecutive entries on axis 1. The target holds their weights."""
+def _find_clip_pairs(features: Tensor, mask: Tensor, sample_weight: Tensor, name: str) -> Pairs:
+    shape, dtype = tuple(features.shape), features.dtype
+    if len(shape) != 3 or shape[1] in (0, 1):
+        raise TypeError(
+            f"With `time_axis=1`, `{name}` needs outputs of shape (batch, time, features) with at "
+            f"least 2 time steps. Received shape {shape}. Apply the encoder to each step, as with "
+            "`TimeDistributed`, or stack the ends of a transition on axis 1."
+        )
+    row_weights = ops.ones_like(features[..., 0])
+    if mask is not None:
+        row_weights *= ops.reshape(_convert_tensor(mask, dtype), (ops.shape(features)[0], -1))
+        features = zero_masked_rows(features, row_weights[..., None] > 0)
+    weights = row_weights[:, :-1] * row_weights[:, 1:]
+    if sample_weight is not None:
+        weights *= select_pair_weights(_convert_tensor(sample_weight, dtype), shape[1])
+    return Pairs(features, row_weights, features[:, 1:] - features[:, :-1], weights)
 
-    def prepare_target(
-        self, y_true: Tensor, features: Tensor, sample_weight: Tensor, caller_name: str
-    ) -> Tensor:
-        shape = tuple(features.shape)
-        if len(shape) != 3 or shape[1] in (0, 1):
-            raise TypeError(
-                f"With `time_axis=1`, `{caller_name}` needs outputs of shape (batch, time, "
-                f"features) with at least 2 time steps. Received shape {shape}. Give a recurrent "
-                "layer `return_sequences=True`, and stack the ends of a transition on axis 1."
-            )
-        weights = ops.ones_like(features[:, 1:, 0], dtype="float32")
-        weights = weights / ops.cast(ops.shape(weights)[1], "float32")
-        if sample_weight is None:
-            return weights
-        sample_weight = ops.cast(sample_weight, "float32")
-        return weights * select_pair_weights(sample_weight, shape[1])
 
-    def get_weights(self, target: Tensor) -> Tensor:
-        return target
-
-    def get_run_length(self, target: Tensor) -> Tensor:
-        return ops.ones((), "int32")
-
-    def find_pairs(self, target: Tensor, features: Tensor) -> Pairs:
-        return Pairs(features, features[:, 1:] - features[:, :-1], target, is_valid=None)
+def _convert_tensor(x: Any, dtype: Any) -> Tensor:
+    """Cast `x`. On torch, `ops.cast` alone would leave a tensor on its own device."""
+    return ops.convert_to_tensor(ops.cast(x, dtype), dtype)
 
 
 def select_pair_weights(sample_weight: Tensor, step_count: int | None) -> Tensor:
@@ -150,19 +147,3 @@ def select_pair_weights(sample_weight: Tensor, step_count: int | None) -> Tensor
             f"at each time step. Received shape {shape} for {step_count} time steps."
         )
     return sample_weight[:, :-1]
-
-
-def get_pairing(time_axis: int | None) -> SamplerPairing | ClipPairing:
-    return SamplerPairing() if time_axis is None else ClipPairing()
-
-
-def prepare_target(
-    time_axis: int | None, y_true: Tensor, features: Tensor, sample_weight: Tensor, caller_name: str
-) -> Tensor:
-    """Validate the arguments of a loss or metric, and return the target of its pairing."""
-    with restore_model_on_error():
-        if private.has_mask(features):
-            raise TypeError(
-                f"`{caller_name}` takes no mask. Leave the masked rows out of the data."
-            )
-        return get_pairing(time_axis).prepare_target(y_true, features, sample_weight, caller_name)

@@ -25,7 +25,7 @@ def sum_across_runs(a: Tensor, b: Tensor, run_length: Tensor) -> Tensor:
 def count_across_runs(a_weights: Tensor, b_weights: Tensor, run_length: Tensor) -> Tensor:
     """Return the total weight of the terms in `sum_across_runs`.
 
-    Both arguments have shape (samples,), and the entries of `a_weights` must be equal.
+    Both arguments have shape (samples,), and the entries of `a_weights` must be equal within a run.
     """
     _, run_sizes = _locate_runs(ops.shape(a_weights)[0], run_length)
     outside_weights = sum_over_replicas(ops.sum(a_weights)) - a_weights * ops.cast(
@@ -52,8 +52,8 @@ def _apply_scatter(a: Tensor, b: Tensor) -> Tensor:
     if vector_count == 1 == b.shape[1]:
         return ops.sum(a * b, axis=2, keepdims=True) * b
     if vector_count is not None and vector_count < width:
-        return ops.matmul(ops.matmul(a, ops.swapaxes(b, 1, 2)), b)
-    return ops.matmul(a, ops.matmul(ops.swapaxes(b, 1, 2), b))
+        return matmul(matmul(a, ops.swapaxes(b, 1, 2)), b)
+    return matmul(a, matmul(ops.swapaxes(b, 1, 2), b))
 
 
 def _sum_within_runs(a: Tensor, b: Tensor, run_length: Tensor) -> Tensor:

@@ -48,9 +48,10 @@ class SeriesBatches(RunBatches):
             target is then `(pairs, y)`, or `(pairs, y1, y2)`.
         transform: Applied to each batch's rows before the model sees them, in `calibrate` too,
             for example to load frames by index. It must be deterministic and treat rows separately.
-        augment: Applied after `transform`, and not in `calibrate`. It may be random: in worker
-            processes, the random generators are reseeded for each batch. Leave it out of a sampler
-            for validation.
+        augment: Applied after `transform`, and not in `calibrate`. It may be random. If it has a
+            second required parameter, or `rng=None`, that receives a NumPy generator seeded by
+            `seed`, the epoch and the batch; `use_multiprocessing=True` requires this. Leave it out
+            of a sampler for validation.
         **kwargs: `workers`, `use_multiprocessing` and `max_queue_size`, as for any `PyDataset`.
 
     Raises:
@@ -79,7 +80,7 @@ class SeriesBatches(RunBatches):
         run_length: int = 4,
         targets: Any = None,
         transform: Callable[[Any], Any] | None = None,
-        augment: Callable[[Any], Any] | None = None,
+        augment: Callable[..., Any] | None = None,
         **kwargs: Any,
     ) -> None:
         if isinstance(x, Series):

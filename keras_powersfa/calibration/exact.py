@@ -1,29 +1,30 @@
 """`calibrate`: one exact pass over the data for each `Whitening` layer."""
 
-import weakref
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_powersfa._backend import private
-from keras_powersfa._backend.keras_hooks import get_fit_callbacks
+from keras_powersfa._backend.inference import take_samples
+from keras_powersfa._backend.ops import is_matmul_rounded
 from keras_powersfa._backend.replicas import gather_from_processes
 from keras_powersfa._backend.threads import limit_blas_threads
-from keras_powersfa._closed_form.moments import Moments
+from keras_powersfa._closed_form.moments import Moments, merge_moments
 from keras_powersfa._closed_form.slowness import (
     compute_whitening_matrix,
     get_rounding_error,
     solve_linear_sfa,
 )
 from keras_powersfa._data.caller_warnings import warn
-from keras_powersfa.calibration.data import CalibrationData, Evaluate, read_calibration_data
-from keras_powersfa.calibration.probe import Probe
-from keras_powersfa.calibration.signs import SignReference
-from keras_powersfa.layers.whitening import Whitening
+from keras_powersfa.batches.reading import Batch, CalibrationData, read_calibration_data
+from keras_powersfa.calibration.checks import check_model, require_convergence
+from keras_powersfa.calibration.probe import Activation, Probe, find_whitening_layers
+from keras_powersfa.calibration.signs import SignReference, lacks_sign_reference
+from keras_powersfa.layers import PreciseDense, Whitening
 
-# Compiling can take longer than the pass, so a probe is cached for its model's lifetime.
-_probe_cache: "weakref.WeakKeyDictionary[keras.Model, Probe]" = weakref.WeakKeyDictionary()
+# The number of samples on which to test how the layers are connected.
+_TEST_SAMPLE_COUNT = 16
 
 
 def calibrate(
@@ -37,9 +38,10 @@ def calibrate(
     """Make a model's features exactly white on a data set, slowest first, with stable signs.
 
     It passes over every pair and its rows once, in float64 and in chunks, and changes only the
-    stored statistics of the `Whitening` layers, at any depth of nesting. Further training brings
-    moving statistics back, so calibrate again after it. Each feature then gets the sign at which it
-    correlates positively with its predecessor; for that, a copy of the weights stays in memory.
+    stored statistics of the `Whitening` layers, at any depth of nesting. Masked steps count in no
+    statistic and no pair. Further training brings moving statistics back, so calibrate again after
+    it. Each feature then gets the sign at which it correlates positively with its predecessor; for
+    that, about 128 of the inputs stay in memory.
 
     A `Whitening` layer whose output feeds other layers gets exact statistics but is not
     reordered, as that would invalidate those layers' weights; if frozen, it is not changed.
@@ -62,9 +64,8 @@ def calibrate(
 
     Raises:
         ValueError: If the network yields fewer independent features than outputs, or NaN; if the
-            sampler's inputs are random or differ from its batches'; or if training left a
-            `Whitening("power")` layer above its `max_error`, or collapsed by `gamma`.
-            The model is then unchanged.
+            sampler's inputs are random or differ from its batches'; or if the features are
+            misleading, as the end of `fit` also checks. The model is then unchanged.
 
     Example:
         >>> x = np.sin(np.outer(np.arange(5000), [1.0, 0.1]))
@@ -77,102 +78,146 @@ def calibrate(
     return calibrate_on_data(model, read_calibration_data(batches, time_axis, batch_size, steps))
 
 
-def calibrate_on_data(model: keras.Model, data: CalibrationData) -> np.ndarray:
-    sample = data.read_sample(model)
-    if not model.built:
-        model(sample)
-    probe = _probe_cache.get(model)
-    if probe is None or probe.time_axis != data.time_axis or not probe.is_current(sample):
-        probe = _probe_cache[model] = Probe(model, data.time_axis)
-    probe.capture_activations(sample)
-    layers = probe.layers
-    if probe.unmerged_layers:
+def calibrate_on_data(model: keras.Model, data: CalibrationData, is_final: bool = True) -> Any:
+    """Run `calibrate`. Unless training `is_final`, Algorithm 1's error may still fall."""
+    probe, sample, x = prepare_probe(model, data)
+    activations = probe.run_model(x)[0]
+    if not activations:
+        raise ValueError(
+            "The model has no `Whitening` layer to calibrate. Add one at its end: "
+            "`keras.Sequential([model, Whitening()])`."
+        )
+    if any(
+        a.call_count > 1 and (probe.time_axis is None or a.inputs.ndim < 3)
+        for a in activations.values()
+    ):
         raise ValueError(
             "The model calls one `Whitening` layer several times, and the layer can store only "
             "one set of statistics. Calibrate the sub-model that calls it once, or pass "
             "`time_axis=1` if the calls are time steps."
         )
-    if not layers:
-        raise ValueError(
-            "The model has no `Whitening` layer to calibrate. Add one at its end: "
-            "`keras.Sequential([model, Whitening()])`."
-        )
-    # During `fit` the error may still fall, and the layer checks it when `fit` ends.
-    if get_fit_callbacks() is None:
-        for layer in layers:
-            layer.require_convergence()
-    for layer in layers:
-        layer.snapshot.refresh(model)
+    layers = list(activations)
+    for layer in layers if is_final else []:
+        require_convergence(layer)
+        layer.batch_size_check.report_batch_size(raises=False)
+    _check_in_all_processes(probe, sample)
     original_weights = [layer.get_weights() for layer in layers]
     try:
         # In call order, because calibrating a layer changes the inputs of later layers.
         with limit_blas_threads():
-            results = [_calibrate_layer(model, probe, data, sample, layer) for layer in layers]
+            deltas = [_calibrate_layer(probe, data, x, w, w is layers[-1]) for w in layers]
     except BaseException:
         for layer, weights in zip(layers, original_weights, strict=True):
             layer.set_weights(weights)
         raise
-    for layer, deltas in zip(layers, results, strict=True):
-        if deltas is not None:
-            layer.snapshot.capture(model)
-    assert results[-1] is not None
-    return results[-1]
+    for layer in layers:
+        layer.sign_reference = SignReference(probe, layer, sample)
+    return deltas[-1]
 
 
-def compute_global_moments(data: CalibrationData, evaluate: Evaluate) -> Moments:
-    """Return the moments of the values of `evaluate`, over all processes."""
-    moments, *others = gather_from_processes(data.compute_moments(evaluate))
-    for other in others:
-        moments.merge(other)
-    return moments
+def prepare_probe(model: keras.Model, data: CalibrationData) -> tuple[Probe, list[Batch], Any]:
+    """Build `model`; return a compiled probe, a sample of `data` and a few inputs from it."""
+    width = max((layer.mean.shape[0] for layer in find_whitening_layers(model)), default=0)
+    sample, block_size = data.read_sample(model, width)
+    x = take_samples(sample[0].x, slice(_TEST_SAMPLE_COUNT))
+    if not model.built:
+        model(x)
+    layers = find_whitening_layers(model)
+    # Compiling can take longer than the pass, so reuse the probe of the last calibration.
+    probe = next((w.sign_reference.probe for w in layers if w.sign_reference), None)
+    settings = model, data.time_axis, block_size
+    is_reusable = probe is not None and (probe.model, probe.time_axis, probe.block_size) == settings
+    if probe is None or not (is_reusable and probe.is_current(x)):
+        probe = Probe(*settings)
+    for layer in filter(lacks_sign_reference, probe.run_model(x)[0]):
+        layer.sign_reference = SignReference(probe, layer, sample)
+    return probe, sample, x
+
+
+def _check_in_all_processes(probe: Probe, sample: list[Batch]) -> None:
+    """Each process has its own sample, and one that raised alone would block the others."""
+    try:
+        check_model(probe, sample)
+    except ValueError as error:
+        gather_from_processes(str(error))
+        raise
+    if messages := list(filter(None, gather_from_processes(None))):
+        raise ValueError(messages[0])
+
+
+def compute_input_moments(probe: Probe, data: CalibrationData, layer: Any, masked: Any) -> Moments:
+    """Return the moments of the inputs of `layer` in all processes, under the mask of `masked`."""
+
+    def evaluate(indices: np.ndarray, x: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        activations = probe.run_model(x)[0]
+        values, mask = activations[layer].inputs, activations[masked].mask
+        if mask is not None:
+            values = np.where(mask[..., None], values, 0)
+        if not np.isfinite(values).all():
+            unit = "row" if probe.time_axis is None else "clip"
+            index = indices[np.argwhere(~np.isfinite(values))[0, 0] * len(indices) // len(values)]
+            raise ValueError(
+                f"The network gives NaN or infinity for {unit} {index}. If training diverged, "
+                "scale the inputs, lower the learning rate, or set the optimizer's `clipnorm`."
+            )
+        return values, mask
+
+    return merge_moments(gather_from_processes(data.compute_moments(evaluate)))
 
 
 def _calibrate_layer(
-    model: keras.Model, probe: Probe, data: CalibrationData, sample: Any, layer: Whitening
+    probe: Probe, data: CalibrationData, x: Any, layer: Whitening, is_last: bool
 ) -> np.ndarray | None:
     """Calibrate `layer`, and return the Δ-values of its outputs unless it is an inner layer."""
-    signs = SignReference(probe, layer)
-    moments = compute_global_moments(data, signs.record_samples(probe.make_evaluator(layer)))
-    layer.require_no_collapse(moments)
+    moments = compute_input_moments(probe, data, layer, layer)
+    if not moments.count:
+        raise ValueError(f"All inputs of layer {layer.name!r} are masked.")
     frozen_weights = None if layer.trainable else layer.get_weights()
     layer.set_statistics(moments.mean, moments.covariance)
-    feeds_layers = _feeds_other_layers(probe, sample, layer)
+    feeds_layers = probe.affects_other_outputs(layer, x, layer.matrix)
     if feeds_layers and frozen_weights is not None:
         layer.set_weights(frozen_weights)
-    if feeds_layers and layer is not probe.layers[-1]:
+    if feeds_layers and not is_last:
         return None
-    _require_pairs(moments, layer)
-    whitening = _compute_full_rank_whitening(
-        moments, probe.get_input_precision(layer), model, layer
-    )
-    if not feeds_layers:
-        deltas, matrix = solve_linear_sfa(moments, whitening)
-        layer.set_matrix(signs.align_signs(matrix, moments.mean, moments.covariance))
-        return deltas
-    if layer in probe.rearranged_layers:
+    activation = probe.capture_activation(layer, x)
+    if feeds_layers and activation.is_rearranged:
         raise ValueError(
             f"The outputs of layer {layer.name!r} are not an output of the model, and have no "
-            "time axis. Whiten after stacking the time steps, in the shape (batch, time, features)."
+            "time axis, as when encoders are whitened separately and then stacked. Whiten after "
+            "stacking the time steps, with one layer on the shape (batch, time, features)."
         )
-    warn(
-        f"The features of layer {layer.name!r} were not reordered, because other layers read "
-        "them. For ordered features, branch those layers off before the whitening."
-    )
-    matrix = layer.matrix.numpy()
-    return np.sum(matrix @ moments.step_covariance * matrix, axis=1)
+    require_pairs(moments, layer)
+    whitening = _compute_full_rank_whitening(moments, activation, probe.model, layer)
+    if feeds_layers:
+        warn(
+            f"The features of layer {layer.name!r} were not reordered, because other layers read "
+            "them. For ordered features, branch those layers off before the whitening."
+        )
+        matrix = layer.matrix.numpy()
+        return np.sum(matrix @ moments.step_covariance * matrix, axis=1)
+    deltas, matrix = solve_linear_sfa(moments, whitening)
+    if layer.sign_reference is not None:
+        layer.matrix.assign(matrix)
+        matrix = layer.sign_reference.compute_signs()[:, None] * matrix
+    layer.set_matrix(matrix)
+    return deltas
 
 
-def _require_pairs(moments: Moments, layer: Whitening) -> None:
+def require_pairs(moments: Moments, layer: keras.Layer) -> None:
     if not moments.step_weight > 0:
         raise ValueError(
-            f"The input of layer {layer.name!r} has no pairs of positive weight. With "
-            "`time_axis=1`, it needs the shape (batch, time, features) and at least 2 time steps."
+            f"The input of layer {layer.name!r} has no pairs. With `time_axis=1`, it needs the "
+            "shape (batch, time, features), and at least 2 time steps that no mask or "
+            "`sample_weight` excludes. With a sampler, it must have no mask."
         )
 
 
 def _compute_full_rank_whitening(
-    moments: Moments, dtype: str, model: keras.Model, layer: Whitening
+    moments: Moments, activation: Activation, model: keras.Model, layer: Whitening
 ) -> np.ndarray:
+    dtype = activation.inputs.dtype.name
+    if dtype == "float32" and _has_rounded_products(model):
+        dtype = "tensorfloat32"
     matrix = compute_whitening_matrix(moments, get_rounding_error(dtype, computed=True))
     rank, width = matrix.shape
     if rank < width:
@@ -184,6 +229,16 @@ def _compute_full_rank_whitening(
     return matrix
 
 
+def _has_rounded_products(model: keras.Model) -> bool:
+    is_matmul_rounded.cache_clear()
+    layers = [
+        w for w in private.get_nested_layers(model) if isinstance(w, Whitening | PreciseDense)
+    ]
+    precise_ids = {id(weight) for layer in layers for weight in layer.weights}
+    matrix_ids = {id(weight) for weight in model.weights if len(weight.shape) > 1}
+    return bool(matrix_ids - precise_ids) and is_matmul_rounded()
+
+
 def describe_narrow_layers(model: keras.Model, width: int) -> str:
     """Return a sentence of advice if `model` has `Dense` layers of under `width` units."""
     names = [
@@ -192,16 +247,3 @@ def describe_narrow_layers(model: keras.Model, width: int) -> str:
         if isinstance(layer, keras.layers.Dense) and layer.units < width
     ]
     return f" These layers have under {width} units: {', '.join(names)}." if names else ""
-
-
-def _feeds_other_layers(probe: Probe, sample: Any, layer: Whitening) -> bool:
-    """Return whether rotating the layer's output changes a model output other than itself.
-
-    Testing a rotation works for subclassed models too, whose graph cannot be inspected.
-    """
-    matrix = layer.matrix.numpy()
-    before = probe.capture_activations(sample)
-    layer.set_matrix(-np.roll(matrix, 1, axis=0))
-    after = probe.capture_activations(sample)
-    layer.set_matrix(matrix)
-    return probe.has_other_output_changed(layer, before, after)

@@ -9,13 +9,9 @@ from keras_powersfa._backend import private
 from keras_powersfa._backend.ops import is_matmul_rounded
 from keras_powersfa._backend.threads import limit_blas_threads
 from keras_powersfa._closed_form.slowness import solve_regularized_sfa
-from keras_powersfa.calibration.data import read_calibration_data
-from keras_powersfa.calibration.exact import (
-    calibrate_on_data,
-    compute_global_moments,
-    describe_narrow_layers,
-)
-from keras_powersfa.calibration.probe import Probe
+from keras_powersfa.batches.reading import read_calibration_data
+from keras_powersfa.calibration import exact
+from keras_powersfa.calibration.probe import Probe, are_close, find_whitening_layers
 from keras_powersfa.layers import PreciseDense, Whitening
 
 # Memory is quadratic in the hidden width, and time is cubic.
@@ -63,19 +59,16 @@ def solve_readout(
     data = read_calibration_data(batches, time_axis, batch_size, steps)
     if not 0 <= floor <= 1:
         raise ValueError(f"`floor` must be from 0 to 1. Received: {floor=}")
-    sample = data.read_sample(model)
-    if not model.built:
-        model(sample)
-    probe = Probe(model, data.time_axis, _find_candidates(model))
-    dense = _find_readout(probe, sample)
-    whitening_layers = [layer for layer in probe.layers if isinstance(layer, Whitening)]
+    probe, _, x = exact.prepare_probe(model, data)
+    probe = Probe(model, data.time_axis, probe.block_size, _find_candidates(model))
+    dense, whitening = _find_readout(probe, x)
     original_weights = model.get_weights()
     try:
-        whitening_layers[-1].snapshot.refresh(model)
-        if len(whitening_layers) > 1:
-            calibrate_on_data(model, data)  # Doing so afterwards would change the readout's input.
+        if len(find_whitening_layers(model)) > 1:
+            exact.calibrate_on_data(model, data)  # Afterwards, it would change the readout's input.
         with limit_blas_threads():
-            moments = compute_global_moments(data, probe.make_evaluator(dense))
+            moments = exact.compute_input_moments(probe, data, dense, whitening)
+        exact.require_pairs(moments, dense)
         is_rounded = type(dense) is not PreciseDense and is_matmul_rounded()
         precision = "tensorfloat32" if is_rounded else dense.compute_dtype
         matrix = solve_regularized_sfa(moments, floor, dense.units, dtype=precision)
@@ -83,24 +76,21 @@ def solve_readout(
             raise ValueError(
                 f"The input of layer {dense.name!r} has rank {len(matrix)} on this data, too few "
                 f"for its {dense.units} outputs. Use fewer outputs."
-                f"{describe_narrow_layers(model, dense.units)}"
+                f"{exact.describe_narrow_layers(model, dense.units)}"
             )
         dense.set_weights([matrix.T, -matrix @ moments.mean][: 1 + dense.use_bias])
-        whitening_layers[-1].total_weight.assign(0.0)  # Its moving statistics no longer apply.
-        return calibrate_on_data(model, data)
+        whitening.total_weight.assign(0.0)  # Its moving statistics no longer apply.
+        return exact.calibrate_on_data(model, data)
     except BaseException:
         model.set_weights(original_weights)
         raise
 
 
 def _find_candidates(model: keras.Model) -> list[keras.layers.Dense]:
-    layers = private.get_nested_layers(model)
-    widths = {
-        layer.mean.shape[0] for layer in layers if isinstance(layer, Whitening) and layer.built
-    }
+    widths = {layer.mean.shape[0] for layer in find_whitening_layers(model)}
     return [
         layer
-        for layer in layers
+        for layer in private.get_nested_layers(model)
         if type(layer) in (keras.layers.Dense, PreciseDense)
         and layer.built
         and layer.activation is keras.activations.linear
@@ -109,21 +99,25 @@ def _find_candidates(model: keras.Model) -> list[keras.layers.Dense]:
     ]
 
 
-def _find_readout(probe: Probe, sample: Any) -> keras.layers.Dense:
-    """Return the watched `Dense` whose output is the input of the last `Whitening`."""
-    before = probe.capture_activations(sample)
-    indices = [index for index, layer in enumerate(probe.layers) if isinstance(layer, Whitening)]
-    for dense in reversed(probe.layers[: max(indices, default=0)]):
-        whitening, inputs = probe.layers[indices[-1]], before.layer_inputs[indices[-1]]
-        if isinstance(dense, Whitening) or not probe.is_output_of(dense, before, inputs):
+def _find_readout(probe: Probe, x: Any) -> tuple[keras.layers.Dense, Whitening]:
+    """Return the last `Whitening`, preceded by the `Dense` whose output is its input."""
+
+    def is_connected(dense: keras.layers.Dense) -> bool:
+        activations = probe.run_model(x)[0]
+        return are_close(activations[dense].outputs, activations[whitening].inputs)
+
+    layers = list(probe.run_model(x)[0])
+    whitening = next((layer for layer in layers[::-1] if isinstance(layer, Whitening)), None)
+    for dense in reversed(layers[: layers.index(whitening)] if whitening else []):
+        if isinstance(dense, Whitening) or not is_connected(dense):
             continue
         weights = dense.get_weights()
-        dense.set_weights([1 - weight for weight in weights])
-        after = probe.capture_activations(sample)
+        dense.set_weights([1 - weight for weight in weights])  # Rules out a coincidence.
+        is_readout = is_connected(dense)
+        is_readout &= not probe.affects_other_outputs(whitening, x, dense.kernel)
         dense.set_weights(weights)
-        is_readout = probe.is_output_of(dense, after, after.layer_inputs[indices[-1]])
-        if is_readout and not probe.has_other_output_changed(whitening, before, after):
-            return dense
+        if is_readout:
+            return dense, whitening
     raise ValueError(
         "`solve_readout` needs a model that ends in a `Dense` without activation, of at most "
         f"{MAX_HIDDEN_WIDTH} inputs, and then `Whitening`. No other layer may read these two."

@@ -1,55 +1,45 @@
 """Gives the features of a calibration the signs of the previous one."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from keras_powersfa._backend.inference import count_samples, take_samples
 from keras_powersfa._backend.replicas import gather_from_processes
-from keras_powersfa.calibration.data import Evaluate
+from keras_powersfa.batches.reading import Batch
 from keras_powersfa.calibration.probe import Probe
-from keras_powersfa.layers.whitening import Whitening
+from keras_powersfa.layers import Whitening
+
+_SAMPLE_COUNT = 128
 
 
 class SignReference:
-    """Compares new features with those of `layer.snapshot`, on a sample of the calibration pass."""
+    """A few of the model's inputs, and the features that a calibrated `layer` gave them.
 
-    def __init__(self, probe: Probe, layer: Whitening) -> None:
-        self._probe, self._layer = probe, layer
-        self._samples: list[tuple[np.ndarray, Any, np.ndarray]] = []
-        self._has_reference = not layer.snapshot.is_empty
-        self._needs_samples = self._has_reference and not layer.snapshot.is_current()
-        self._previous_matrix = layer.matrix.numpy()
+    The layer's matrix alone would not do: the loss is invariant to the basis of the layer's input,
+    so training lets that basis drift.
+    """
 
-    def record_samples(self, evaluate: Evaluate) -> Evaluate:
-        """Wrap `evaluate` to keep chunks 0, 1, 2, 4, 8 and so on, which span the data."""
-        chunk_index = 0
+    def __init__(self, probe: Probe, layer: Whitening, sample: list[Batch]) -> None:
+        self.probe, self._layer, self.matrix = probe, layer, layer.matrix.numpy()
+        stride = -(-sum(count_samples(batch.x) for batch in sample) // _SAMPLE_COUNT)
+        self._inputs: list[Any] = [
+            take_samples(x, np.arange(0, count_samples(x), stride)) for x, _ in sample
+        ]
+        self._features = self._compute_features()
 
-        def evaluate_and_record(indices: np.ndarray, x: Any) -> np.ndarray:
-            nonlocal chunk_index
-            values = evaluate(indices, x)
-            if self._needs_samples and chunk_index & (chunk_index - 1) == 0:
-                self._samples.append((indices, x, values))
-            chunk_index += 1
-            return values
+    def _compute_features(self) -> np.ndarray:
+        outputs = (self.probe.capture_activation(self._layer, x).outputs for x in self._inputs)
+        return np.concatenate([values.reshape(-1, len(self.matrix)) for values in outputs])
 
-        return evaluate_and_record
+    def compute_signs(self) -> np.ndarray:
+        """Return −1 for each of the layer's current features that opposes its predecessor."""
+        overlap = np.sum(self._compute_features() * self._features, axis=0, dtype=np.float64)
+        return np.where(sum(gather_from_processes(overlap)) < 0, -1.0, 1.0)
 
-    def align_signs(
-        self, matrix: np.ndarray, mean: np.ndarray, covariance: np.ndarray
-    ) -> np.ndarray:
-        """Negate the rows of `matrix` whose features correlate negatively with their previous."""
-        if not self._has_reference:
-            return matrix
-        if self._needs_samples:
-            overlap = sum(gather_from_processes(sum(self._iter_overlaps(matrix, mean))))
-        else:
-            overlap = np.sum(matrix @ covariance * self._previous_matrix, axis=1)
-        return np.where(np.reshape(overlap, (-1, 1)) < 0, -matrix, matrix)
 
-    def _iter_overlaps(self, matrix: np.ndarray, mean: np.ndarray) -> Iterator[np.ndarray]:
-        evaluate = self._probe.make_evaluator(self._layer, returns_outputs=True)
-        with self._layer.snapshot.restore_temporarily():
-            for indices, x, values in self._samples:
-                products = evaluate(indices, x) * ((values - mean) @ matrix.T)
-                yield products.reshape(-1, len(matrix)).sum(axis=0)
+def lacks_sign_reference(layer: Whitening) -> bool:
+    """Return whether `layer` holds a calibration that was loaded or restored."""
+    reference = layer.sign_reference
+    is_known = reference is not None and np.array_equal(reference.matrix, layer.matrix.numpy())
+    return bool(layer.is_calibrated.numpy().item()) and not is_known

@@ -26,7 +26,7 @@ class PreciseDense(keras.layers.Dense):
         super().build(input_shape)
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
-        outputs = matmul(inputs, ops.convert_to_tensor(self.kernel))
+        outputs = matmul(inputs, ops.convert_to_tensor(self.kernel), is_exportable=not training)
         outputs = outputs if self.bias is None else ops.add(outputs, self.bias)
         if self.activation is keras.activations.gelu:
             return compute_gelu(outputs)

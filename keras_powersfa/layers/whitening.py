@@ -6,37 +6,26 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
+from scipy import linalg
 
-from keras_powersfa._backend import Tensor, keras_hooks
+from keras_powersfa import solvers
+from keras_powersfa._backend.calls import OutputTag, record_call, set_output_tag
+from keras_powersfa._backend.fit_hook import attach_fit_callback
 from keras_powersfa._backend.ops import (
-    add_backward_hook,
+    Tensor,
     assign_variables,
+    get_identity,
     get_working_dtype,
     is_matmul_rounded,
     matmul,
     native,
-    run_conditional,
+    run_shortcut,
+    transpose,
+    zero_masked_rows,
 )
-from keras_powersfa._backend.output_tags import OutputTag, set_output_tag
-from keras_powersfa._base.migrations import migrate_whitening_weights
-from keras_powersfa._closed_form.moments import Moments
-from keras_powersfa._closed_form.slowness import MAX_DELTA, compute_whitening_matrix
 from keras_powersfa._data.validation import validate_fraction
 from keras_powersfa.layers.batch_size import BatchSizeCheck
-from keras_powersfa.layers.calls import record_call
-from keras_powersfa.layers.fit_checks import FitChecks
-from keras_powersfa.layers.snapshot import CalibrationSnapshot
-from keras_powersfa.solvers import SOLVERS, statistics
-
-# A direction has collapsed if the stored statistics leave it less variance than this. With `gamma`,
-# linear models stay above 0.4, and collapsing networks fall below 0.02 within 300 steps.
-_MIN_OUTPUT_VARIANCE = 0.1
-# With `gamma`, so has one whose standard deviation is under this fraction of the inputs' magnitude.
-_MIN_GAMMA_RESOLUTION = 1e-3
-_TRAINING_ARGUMENT_MESSAGE = (
-    "To train the features, call `model(x, training=True)`; torch's `model.train()` is not enough. "
-    "To use the stored statistics, pass `training=False`."
-)
+from keras_powersfa.layers.migration import migrate_whitening_weights
 
 
 @keras.saving.register_keras_serializable("keras_powersfa")
@@ -46,15 +35,18 @@ class Whitening(keras.layers.Layer):
     **In training** (`fit`, or a call with `training=True`) it whitens each batch with that batch's
     own mean and covariance, across all replicas, and the gradient flows through both. It also
     keeps moving averages of them. Batches of under 4 rows per feature bias slow features, and cause
-    a warning: see `PenalizedSlownessLoss`. `fit` skips a last batch that is too short to whiten.
+    a warning: see `PenalizedSlownessLoss`. The last batch of an epoch is skipped if it is too short
+    to whiten, and a batch that overflows changes no statistic.
 
     **In inference**, and when frozen with `trainable = False`, it subtracts a stored mean and
-    multiplies by a stored matrix, so a row's output does not depend on its batch. After `fit` on a
-    sampler, the outputs have a mean near 0 and a standard deviation near 1; `calibrate` makes both
-    exact, and orders the features.
+    multiplies by a stored matrix, so a row's output does not depend on its batch. After `fit`, the
+    outputs have a mean near 0 and a standard deviation near 1; `calibrate` makes both exact, and
+    rotates the features into order. That rotation then applies in training too, except to the
+    training outputs of `"power"`, whose signs are random.
 
-    The features are on the last axis, and all other axes count as rows. The layer computes and
-    returns float32 under half-precision policies. It takes no mask.
+    The features are on the last axis, and all other axes count as rows. Masked rows count in no
+    statistic, and their output is 0. The layer computes and returns float32 under half-precision
+    policies and `torch.autocast`.
 
     Args:
         method: `"cholesky"` is exact and fast. `"power"` is the paper's Algorithm 1; converged, it
@@ -91,16 +83,16 @@ class Whitening(keras.layers.Layer):
         momentum: float = 0.9,
         seed: int | None = None,
         max_error: float | None = None,
-        collapse_penalty: float = MAX_DELTA,
+        collapse_penalty: float = 4.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
-        if not isinstance(method, str) or method not in SOLVERS:
+        if not isinstance(method, str) or method not in solvers.SOLVERS:
             raise ValueError(
-                f"`method` must be one of {list(SOLVERS)}; the layer takes its width from its "
-                f"input. Received: method={method!r}"
+                f"`method` must be one of {list(solvers.SOLVERS)}; the layer takes its width from "
+                f"its input. Received: method={method!r}"
             )
-        self._solver = SOLVERS[method](n_iterations, seed, max_error)
+        self._solver = solvers.SOLVERS[method](n_iterations, seed, max_error)
         if not 0 <= collapse_penalty < math.inf:
             raise ValueError(f"`collapse_penalty` must be 0 or more. Received: {collapse_penalty=}")
         self.method = method
@@ -112,9 +104,8 @@ class Whitening(keras.layers.Layer):
         self.seed_generator = self._solver.seed_generator  # So that Keras tracks its state.
         self.collapse_penalty = float(collapse_penalty)
         self._working_dtype = get_working_dtype(self.variable_dtype)
-        self.snapshot = CalibrationSnapshot(self)
-        self._fit_checks = FitChecks(self)
-        self._has_inference_gradient = False
+        self.supports_masking = True
+        self.sign_reference: Any = None  # Set by `calibrate`, to keep the features' signs.
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         if len(input_shape) < 2 or input_shape[-1] is None:
@@ -124,8 +115,12 @@ class Whitening(keras.layers.Layer):
             )
         is_matmul_rounded.cache_clear()
         width = self._width = input_shape[-1]
-        self._solver.validate_feature_count(width)
-        self.batch_size_check = BatchSizeCheck(width, bool(self.gamma), self._fit_checks)
+        if width > self._solver.max_width:
+            raise ValueError(
+                f"Method {self.method!r} takes at most {self._solver.max_width} features, since "
+                f"its memory is cubic in their number. Use the default method. Received {width}."
+            )
+        self.batch_size_check = BatchSizeCheck(width, bool(self.gamma))
         self.input_spec = keras.layers.InputSpec(min_ndim=2, axes={-1: width})
         # Saved files list the weights in this order.
         self.mean = self._add_statistic("mean", (width,))
@@ -141,77 +136,39 @@ class Whitening(keras.layers.Layer):
             self.log_error = self._add_statistic("log_error", (), keras.initializers.Constant(-7))
         # 1 after `set_statistics`, 0 after a training step. The migration relies on its shape.
         self.is_calibrated = self._add_statistic("is_calibrated", (1,))
-
-    # Keras has no `fit` hooks for layers, but every `fit` reads these two properties. It reads
-    # `metrics` before each epoch, unless the model overrides its own `metrics`, and `weights` just
-    # before `on_train_end`, unless the model is compiled with `optimizer=None`.
-    @property
-    def metrics(self) -> list[keras.Metric]:
-        keras_hooks.add_fit_observer(self, self._fit_checks)
-        return super().metrics
-
-    @property
-    def weights(self) -> list[keras.Variable]:
-        keras_hooks.add_fit_observer(self, self._fit_checks)
-        return super().weights
-
-    @property
-    def variables(self) -> list[keras.Variable]:
-        # Like a seed generator's state, the row count is passed through steps, but never saved.
-        check = getattr(self, "batch_size_check", None)
-        return [*super().variables, *([] if check is None else [check.max_row_count])]
-
-    def load_own_variables(self, store: Any) -> None:
-        super().load_own_variables(migrate_whitening_weights(store, self.weights))
+        # From the method's own axes to the order that `calibrate` found. `matrix` includes it.
+        self.rotation = self._add_statistic("rotation", (width, width), "identity")
 
     def _add_statistic(self, name: str, shape: tuple[int, ...], initializer: Any = "zeros") -> Any:
-        return self.add_weight(
-            name=name,
-            shape=shape,
-            initializer=initializer,
-            dtype=self._working_dtype,
-            trainable=False,
-            autocast=False,
-            aggregation="only_first_replica",
-        )
+        options = {"trainable": False, "autocast": False, "aggregation": "only_first_replica"}
+        return self.add_weight(shape, initializer, self._working_dtype, name=name, **options)
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
-        if mask is not None:
-            raise ValueError(
-                "`Whitening` takes no mask: padding would enter its statistics. Pool over the "
-                "masked axis first, or give `SeriesBatches` the recordings without padding."
-            )
         x = ops.cast(inputs, self._working_dtype)
+        mask = None if mask is None else _broadcast_mask(mask, x)
+        row_mask = None if mask is None else ops.reshape(mask, (-1, 1))
         rows = x if len(x.shape) == 2 else ops.reshape(x, (-1, self._width))
+        rows = zero_masked_rows(rows, row_mask)
         if training and self.trainable:
-            whitened, lost_variance = self._whiten_batch(rows)
+            white, lost_variance = self._whiten_batch(rows, row_mask)
         else:
-            whitened, lost_variance = self._apply_stored_statistics(rows), self.lost_variance.value
-            if training is None and self.trainable:
-                add_backward_hook(whitened, self._record_inference_gradient)
+            white, lost_variance = self._apply_stored_statistics(rows), self.lost_variance.value
+        white = zero_masked_rows(white, row_mask)
+        outputs = white if len(x.shape) == 2 else ops.reshape(white, ops.shape(x))
         penalty = ops.cast(self.collapse_penalty * lost_variance, keras.config.floatx())
         self.add_loss(penalty)
-        outputs = whitened if len(x.shape) == 2 else ops.reshape(whitened, ops.shape(x))
         set_output_tag(outputs, OutputTag(penalty, bool(training), self.trainable))
-        record_call(self, inputs, outputs)
+        record_call(self, inputs, outputs, mask)
         return outputs
 
     def _apply_stored_statistics(self, rows: Tensor) -> Tensor:
         matrix = ops.transpose(self.matrix.value)
-        bias = -matmul(self.mean_remainder.value[None], matrix)[0]
-        return ops.add(matmul(rows - self.mean.value, matrix), bias)
+        bias = -matmul(self.mean_remainder.value[None], matrix, is_exportable=True)[0]
+        return ops.add(matmul(rows - self.mean.value, matrix, is_exportable=True), bias)
 
-    def _record_inference_gradient(self) -> None:
-        """Handle a torch loop that may have meant to train. `model.train()` never reaches here."""
-        if not self.total_weight.numpy():
-            raise ValueError(
-                f"A gradient passed through layer {self.name!r}, which has no statistics yet. "
-                f"{_TRAINING_ARGUMENT_MESSAGE}"
-            )
-        self._has_inference_gradient = True
-
-    def _whiten_batch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        is_usable = self.batch_size_check.check_batch(rows)
+    def _whiten_batch(self, rows: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the white rows and the number of collapsed features, and update the averages."""
+        is_usable, skipped_loss = self.batch_size_check.check_batch(rows, mask)
         previous_root, gamma = None, 0.0
         if self.gamma:
             previous_root = ops.copy(self.previous_root.value)
@@ -219,33 +176,32 @@ class Whitening(keras.layers.Layer):
         # Bias correction: dividing by `total_weight` removes the initial zeros from the averages.
         total_weight = self.momentum * self.total_weight.value + (1 - self.momentum)
         update_weight = native.clip((1 - self.momentum) / total_weight, 0.0, 1.0)
-        moving = statistics.MovingCovariance(self.covariance_root.value, update_weight)
-        batch = statistics.compute_batch_statistics(rows, moving, previous_root, gamma)
-        whitened, matrix = self._solver.whiten(rows, batch)
+        moving = solvers.MovingCovariance(self.covariance_root.value, update_weight)
+        batch = solvers.compute_batch_statistics(rows, moving, previous_root, gamma, mask)
+        white, matrix = self._solver.whiten(rows, batch)
 
-        lost_variance = native.sum(statistics.compute_lost_variance(batch.variance))
-        updates = [
-            (self.total_weight, total_weight),
-            (self.lost_variance, lost_variance),
-            *self._compute_updates(batch, matrix, update_weight),
-        ]
-        if is_usable is None:
-            assign_variables(updates)
-            check = self.batch_size_check.check_dynamic_size
-            return whitened, check(rows, lost_variance, batch.count)
-        assign_variables([(v, ops.where(is_usable, value, v.value)) for v, value in updates])
-        return run_conditional(
-            is_usable,
-            lambda: (whitened, lost_variance),
-            # The zero gradient keeps the outputs in the graph, which torch requires.
-            lambda: (
-                ops.stop_gradient(self._apply_stored_statistics(rows)) + 0 * rows,
-                0 * lost_variance,
-            ),
-        )
+        updates = self._compute_updates(batch, matrix, update_weight)
+        is_finite = native.isfinite(native.sum(batch.moving_root) + native.sum(matrix))
+        assign_variables([*updates, (self.total_weight, total_weight)], is_finite & is_usable)
+
+        rotated = self._apply_rotation(white) if self._solver.has_stable_axes else white
+
+        def replace_if_unusable() -> tuple[Tensor, Tensor]:
+            stored = ops.stop_gradient(self._apply_stored_statistics(rows))
+            lost_variance = ops.where(is_usable, batch.lost_variance, skipped_loss)
+            return ops.where(is_usable, rotated, stored), lost_variance
+
+        return run_shortcut(is_usable, lambda: (rotated, batch.lost_variance), replace_if_unusable)
+
+    def _is_unrotated(self) -> Tensor:
+        return native.all(self.rotation.value == get_identity(self.rotation.value))
+
+    def _apply_rotation(self, white: Tensor) -> Tensor:
+        rotation = transpose(self.rotation.value)
+        return run_shortcut(self._is_unrotated(), lambda: white, lambda: matmul(white, rotation))
 
     def _compute_updates(
-        self, batch: statistics.BatchStatistics, matrix: Tensor, update_weight: Tensor
+        self, batch: solvers.BatchStatistics, matrix: Tensor, update_weight: Tensor
     ) -> list[tuple[keras.Variable, Tensor]]:
         def compute_average(variable: keras.Variable, value: Tensor) -> Tensor:
             return value - (1 - update_weight) * (value - variable.value)
@@ -253,77 +209,69 @@ class Whitening(keras.layers.Layer):
         updates = [
             (self.mean, compute_average(self.mean, batch.mean)),
             (self.mean_remainder, native.zeros_like(batch.mean)),
-            (self.is_calibrated, native.zeros_like(batch.mean[:1])),
-            (self.matrix, self._solver.compute_inference_matrix(batch.moving_factor, matrix)),
+            (self.matrix, self._compute_inference_matrix(batch.moving_factor, matrix)),
             (self.covariance_root, batch.moving_root),
+            (self.lost_variance, batch.lost_variance),
+            (self.is_calibrated, native.zeros_like(batch.mean[:1])),
         ]
         if self.gamma:
             updates.append((self.previous_root, batch.factor.root))
         if self.max_error is not None:
-            error = ops.log(statistics.compute_whiteness_error(matrix, batch.factor))
+            error = ops.log(solvers.compute_whiteness_error(matrix, batch.factor))
             updates.append((self.log_error, compute_average(self.log_error, error)))
         return updates
 
-    def require_no_collapse(self, moments: Moments) -> None:
-        """Raise a `ValueError` if the `moments` of the inputs show that training collapsed them.
-
-        With `gamma`, the gradient ignores the previous batch's part of the covariance. So a network
-        can lower the loss by changing its features after each step, until no variance is left.
-        The stored statistics lag behind that, but catch up if the learning rate decays.
-        """
-        has_inference_gradient, self._has_inference_gradient = self._has_inference_gradient, False
-        has_used_gamma = self.gamma and self.total_weight.numpy() and not self.is_calibrated.numpy()
-        if not (self.trainable and (has_used_gamma or has_inference_gradient)):
-            return
-        matrix = self.matrix.numpy().astype(float)
-        variance = max(np.linalg.eigvalsh(matrix @ moments.covariance @ matrix.T)[0], 0)
-        has_shrunk = variance < _MIN_OUTPUT_VARIANCE
-        if has_inference_gradient and has_shrunk:
-            raise ValueError(
-                f"The features of layer {self.name!r} collapsed, to a variance of {variance:.1g}, "
-                f"after gradients passed through it in inference mode. {_TRAINING_ARGUMENT_MESSAGE}"
-            )
-        rank = len(compute_whitening_matrix(moments, _MIN_GAMMA_RESOLUTION))
-        if has_used_gamma and (has_shrunk or rank < self._width):
-            raise ValueError(
-                f"The features of layer {self.name!r} collapsed in training with gamma="
-                f"{self.gamma}: some have almost no variance of their own, so the loss is "
-                f"misleading. Use `gamma=0` with batches of {8 * self._width} rows or more. For "
-                "smaller batches, train without `Whitening` on `PenalizedSlownessLoss`."
-            )
-
-    def require_convergence(self) -> None:
-        """Raise a `ValueError` if the covariance error in training ended above `max_error`."""
-        if self.max_error is None or not self.trainable:
-            return
-        if (error := np.exp(self.log_error.numpy())) > self.max_error:
-            raise ValueError(
-                f"Training ended with outputs that are far from white: Algorithm 1 left an error "
-                f"of {error:.3g} in their covariance. Its input is too ill-conditioned, or "
-                f"{self.n_iterations} iterations are too few. Use the exact method, "
-                '`Whitening("cholesky")`, which is the default. To study this failure, pass '
-                "`max_error=math.inf`."
-            )
+    def _compute_inference_matrix(self, factor: solvers.Factor, matrix: Tensor = None) -> Tensor:
+        axes = self._solver.compute_inference_matrix(factor, matrix)
+        if not self._solver.has_stable_axes:  # `rotation` then refers to the Cholesky axes.
+            axes = ops.where(self._is_unrotated(), axes, factor.inverse)
+        return matmul(self.rotation.value, axes)
 
     def set_statistics(self, mean: np.ndarray, covariance: np.ndarray) -> None:
         """Store an exact `mean` and `covariance` for inference, oriented as in training."""
         variance = np.diag(covariance)
         root = np.linalg.cholesky(covariance + np.diag(np.where(variance > 0, 1e-13 * variance, 1)))
-        factor = statistics.Factor(
-            root=ops.convert_to_tensor(root, self._working_dtype),
-            inverse=ops.convert_to_tensor(np.linalg.inv(root), self._working_dtype),
-        )
+        factor = solvers.convert_root_to_factor(root, self._working_dtype)
         self.mean.assign(mean)
         self.mean_remainder.assign(mean - mean.astype(self._working_dtype))
         self.is_calibrated.assign(np.ones(1))
-        self.matrix.assign(self._solver.compute_inference_matrix(factor))
+        self.matrix.assign(self._compute_inference_matrix(factor))
         self.covariance_root.assign(root * (variance > 0))
         self.total_weight.assign(1.0)
         self.lost_variance.assign(0.0)
 
     def set_matrix(self, matrix: np.ndarray) -> None:
-        """Store a rotation of the whitening matrix for inference, such as one sorted by Δ."""
+        """Store a rotation of the whitening matrix, such as one sorted by Δ."""
+        factor = solvers.convert_root_to_factor(self.covariance_root.numpy(), self._working_dtype)
+        is_stable = self._solver.has_stable_axes
+        axes = self._solver.compute_inference_matrix(factor) if is_stable else factor.inverse
+        inverse = np.linalg.inv(ops.convert_to_numpy(axes).astype(np.float64))
+        self.rotation.assign(linalg.polar(matrix @ inverse)[0])
         self.matrix.assign(matrix)
+
+    # `fit` reads `metrics` before each epoch, unless the model overrides its own, and `weights`
+    # before it ends. The callback that this attaches is in `calibration/fit_check.py`.
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        attach_fit_callback()
+        return super().metrics
+
+    @property
+    def weights(self) -> list[keras.Variable]:
+        attach_fit_callback()
+        return super().weights
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        # Like a seed generator's state, the row counts are passed through steps, but never saved.
+        check = getattr(self, "batch_size_check", None)
+        return [*super().variables, *([] if check is None else [check.row_counts])]
+
+    def load_own_variables(self, store: Any) -> None:
+        migrated = migrate_whitening_weights(store, self.weights)
+        super().load_own_variables(migrated)
+        if migrated is not store and self.is_calibrated.numpy().item():
+            self.set_matrix(self.matrix.numpy())  # Earlier formats lack `rotation`.
 
     def compute_output_spec(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
         return keras.KerasTensor(inputs.shape, self._working_dtype)
@@ -332,13 +280,19 @@ class Whitening(keras.layers.Layer):
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
-        names = (
-            "method",
-            "n_iterations",
-            "gamma",
-            "momentum",
-            "seed",
-            "max_error",
-            "collapse_penalty",
+        names = ("method", "n_iterations", "gamma", "momentum", "seed", "max_error")
+        options = {name: getattr(self, name) for name in names}
+        return {**super().get_config(), **options, "collapse_penalty": self.collapse_penalty}
+
+
+def _broadcast_mask(mask: Tensor, x: Tensor) -> Tensor:
+    """Return a mask of the leading axes of `x` in the shape (*x.shape[:-1], 1)."""
+    mask = ops.cast(ops.convert_to_tensor(mask), "bool")
+    if len(mask.shape) >= len(x.shape):
+        raise ValueError(
+            "`Whitening` masks whole rows, so `mask` must have no feature axis. Received a mask of "
+            f"shape {tuple(mask.shape)} for inputs of shape {tuple(x.shape)}."
         )
-        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+    while len(mask.shape) < len(x.shape):
+        mask = ops.expand_dims(mask, -1)
+    return ops.logical_and(mask, ops.ones_like(x[..., :1], "bool"))

@@ -6,11 +6,16 @@ from functools import cache, partial
 import keras
 from keras import ops
 
-from keras_powersfa._backend import Tensor
-from keras_powersfa._backend.ops import compile_with_xla, matmul, run_for_loop
+from keras_powersfa._backend.ops import (
+    Tensor,
+    compile_with_xla,
+    matmul,
+    run_for_loop,
+    zero_masked_rows,
+)
 from keras_powersfa._backend.replicas import sum_over_replicas
 from keras_powersfa._data.validation import validate_integer
-from keras_powersfa.solvers.base import Solver
+from keras_powersfa.solvers.exact import Solver, Zca
 from keras_powersfa.solvers.polar import compute_polar_factor
 from keras_powersfa.solvers.statistics import (
     BatchStatistics,
@@ -19,10 +24,7 @@ from keras_powersfa.solvers.statistics import (
     compute_gram_matrix,
     get_epsilon,
 )
-from keras_powersfa.solvers.zca import compute_zca_matrix
 
-# The backward pass keeps several matrices per feature, so its memory grows as features³.
-MAX_FEATURES = 512
 # Keeps the norm differentiable at zero. The covariance is scaled to trace 1 first.
 _NORM_EPSILON = 1e-24
 # With this error in the covariance, a feature has lost half its variance, or duplicates another.
@@ -89,7 +91,8 @@ def _compile_algorithm_1(
 
 class Power(Solver):
     name = "power"
-    is_symmetric = False
+    is_symmetric = has_stable_axes = False  # The signs of Algorithm 1's axes are random.
+    max_width = 512  # The backward pass keeps several matrices per feature.
 
     def __init__(self, n_iterations: int | None, seed: int | None, max_error: float | None) -> None:
         self.n_iterations = validate_integer(
@@ -100,13 +103,6 @@ class Power(Solver):
         if not self.max_error > 0:
             raise ValueError(f"`max_error` must be positive. Received: {max_error=}")
         self.seed_generator = keras.random.SeedGenerator(self.seed)
-
-    def validate_feature_count(self, width: int) -> None:
-        if width > MAX_FEATURES:
-            raise ValueError(
-                f"Method {self.name!r} takes at most {MAX_FEATURES} features, since its memory "
-                f"is cubic in their number. Use the default method. Received {width} features."
-            )
 
     def compute_inference_matrix(self, factor: Factor, batch_matrix: Tensor = None) -> Tensor:
         """Return Algorithm 1's limit: the principal axes by descending variance, signs fixed."""
@@ -126,24 +122,20 @@ class Power(Solver):
     def whiten(self, x: Tensor, batch: BatchStatistics) -> tuple[Tensor, Tensor]:
         shape, dtype = (x.shape[1], x.shape[1]), keras.backend.standardize_dtype(x.dtype)
         start_vectors = keras.random.uniform(shape, -1, 1, dtype, self.seed_generator)
-        shifted = x - batch.mean
+        shifted = zero_masked_rows(x - batch.mean, batch.mask)
         # This second mean is nearly zero, but carries the gradient.
         centered = shifted - sum_over_replicas(ops.sum(shifted, axis=0)) / batch.count
+        centered = zero_masked_rows(centered, batch.mask)
         covariance = compute_gram_matrix(centered, centered) * (batch.batch_weight / batch.count)
         if batch.previous_root is not None:
-            covariance = covariance + (1 - batch.batch_weight) * compute_covariance_from_root(
-                batch.previous_root
-            )
-        matrix = _compile_algorithm_1(self.n_iterations, self.is_symmetric)(
-            covariance, start_vectors
-        )
+            previous_covariance = compute_covariance_from_root(batch.previous_root)
+            covariance = covariance + (1 - batch.batch_weight) * previous_covariance
+        run_algorithm = _compile_algorithm_1(self.n_iterations, self.is_symmetric)
+        matrix = run_algorithm(covariance, start_vectors)
         return matmul(centered, ops.transpose(matrix)), ops.stop_gradient(matrix)
 
 
 class PowerZca(Power):
     name = "power_zca"
-    is_symmetric = True
-
-    def compute_inference_matrix(self, factor: Factor, batch_matrix: Tensor = None) -> Tensor:
-        """Return the iteration's limit, C^(−1/2)."""
-        return compute_zca_matrix(factor)
+    is_symmetric = has_stable_axes = True
+    compute_inference_matrix = Zca.compute_inference_matrix  # The iteration's limit.

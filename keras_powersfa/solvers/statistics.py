@@ -7,23 +7,26 @@ preconditioner, and the rest is computed in that basis, where the covariance is 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_powersfa._backend import Tensor
 from keras_powersfa._backend.ops import (
-    MIN_DIRECT_CHOLESKY_SIZE,
+    Tensor,
     cholesky,
+    get_identity,
+    invert_triangular,
+    is_shortcut_faster,
     matmul,
     native,
-    run_conditional,
+    run_shortcut,
     transpose,
     try_cholesky,
+    zero_masked_rows,
 )
-from keras_powersfa._backend.replicas import get_replica_count, sum_over_replicas
+from keras_powersfa._backend.replicas import count_rows, get_replica_count, sum_over_replicas
 from keras_powersfa.solvers.triangular import compute_symmetrized_gram, multiply_triangular
 
 # Ridges in units of the dtype's epsilon. The preconditioner's must exceed any rounding error; the
@@ -74,22 +77,24 @@ class BatchStatistics(NamedTuple):
     """Statistics of the rows of all replicas, and this replica's whitened rows.
 
     Attributes:
-        count: The number of rows.
+        mask: False for the rows that do not count, in shape (rows, 1); or None.
+        count: The number of other rows.
         mean: Their mean.
         factor: The factor of the covariance, which is mixed with the previous one if gamma > 0.
         white: This replica's rows, whitened by `factor.inverse`.
-        variance: The variance of each whitened feature: 1, or less if the rank is deficient.
+        lost_variance: How many features have collapsed, as the rank is deficient.
         batch_weight: The weight of this batch in the covariance, 1 − gamma.
         previous_root: The root of the covariance that has the weight gamma, or None.
         moving_factor: The factor of the updated moving covariance.
         moving_root: The root for the next update, in which constant features stay 0.
     """
 
+    mask: Tensor
     count: Tensor
     mean: Tensor
     factor: Factor
     white: Tensor
-    variance: Tensor
+    lost_variance: Tensor
     batch_weight: Tensor
     previous_root: Tensor
     moving_factor: Factor
@@ -101,7 +106,8 @@ def compute_gram_matrix(a: Tensor, b: Tensor) -> Tensor:
     return sum_over_replicas(matmul(transpose(a), b))
 
 
-def compute_covariance_from_root(root: Tensor) -> Tensor:
+def compute_covariance_from_root(root: Tensor, basis: Tensor = None) -> Tensor:
+    root = root if basis is None else matmul(basis, root)
     return matmul(root, transpose(root))
 
 
@@ -121,39 +127,39 @@ def factorize(covariance: Tensor, *, preconditioner_ridge: Tensor = None) -> tup
         covariance: Must be near unit scale unless `preconditioner_ridge` is given.
         preconditioner_ridge: Replaces `_REFINEMENT_RIDGE`, and disables the variance floor.
     """
-    identity = ops.eye(covariance.shape[0], dtype=covariance.dtype)
-    variance = ops.sum(covariance * identity, axis=1, keepdims=True)
+    identity = get_identity(covariance)
+    variance = native.sum(covariance * identity, axis=1)[:, None]
     if preconditioner_ridge is None:
         base_ridge, variance_floor = _REFINEMENT_RIDGE, _REFINEMENT_VARIANCE_FLOOR
     else:
         base_ridge, variance_floor = preconditioner_ridge, _MAX_CONSTANT_VARIANCE
     floored_variance = variance + variance_floor
-    scale = ops.rsqrt(floored_variance)
-    eigenvalue_bound = ops.max(scale * matmul(ops.abs(covariance), scale))
+    scale = native.rsqrt(floored_variance)
+    eigenvalue_bound = native.max(scale * matmul(native.abs(covariance), scale))
     relative_ridge = base_ridge + _RIDGE_PER_EIGENVALUE * eigenvalue_bound
     is_varying = variance > _MAX_CONSTANT_VARIANCE
-    diagonal = ops.where(
-        is_varying, get_epsilon(covariance) * relative_ridge * floored_variance, 1.0
-    )
+    ridge = get_epsilon(covariance) * relative_ridge * floored_variance
+    diagonal = native.where(is_varying, ridge, 1.0)
     root = cholesky(covariance + identity * diagonal)
-    factor = Factor(root, ops.solve_triangular(root, identity, lower=True))
-    return factor, Ridge(diagonal, is_varying)
+    return Factor(root, invert_triangular(root)), Ridge(diagonal, is_varying)
 
 
-def compute_retained_variance(factor: Factor, ridge: Ridge) -> Tensor:
-    """Return the variance of each whitened feature: 1 minus the contribution of `ridge`."""
-    return 1 - matmul(ops.square(factor.inverse), ridge.diagonal)[:, 0]
+def convert_root_to_factor(root: np.ndarray, dtype: str) -> Factor:
+    """Return the factor of a Cholesky `root`. Constant features have zero rows, and get scale 1."""
+    root = root + np.diag(np.diag(root) == 0).astype(np.float64)
+    return Factor(*(ops.convert_to_tensor(a, dtype) for a in (root, np.linalg.inv(root))))
 
 
-def compute_lost_variance(retained_variance: Tensor) -> Tensor:
-    """Return the degree of collapse of each feature, from 0 (none) to 1 (constant)."""
+def compute_lost_variance(factor: Factor, ridge: Ridge) -> Tensor:
+    """Return the degree of collapse of each feature, from 0 (none) to 1 (only `ridge` is left)."""
+    retained_variance = 1 - matmul(native.square(factor.inverse), ridge.diagonal)[:, 0]
     return native.relu(1 - retained_variance / _MIN_FULL_RANK_VARIANCE)
 
 
 def compute_whiteness_error(matrix: Tensor, factor: Factor) -> Tensor:
     """Return max |C − I| for the covariance C after `matrix`, clipped to the range of float32."""
-    covariance = compute_covariance_from_root(matmul(matrix, factor.root))
-    error = ops.max(ops.abs(covariance - ops.eye(matrix.shape[0], dtype=matrix.dtype)))
+    covariance = compute_covariance_from_root(factor.root, matrix)
+    error = ops.max(ops.abs(covariance - get_identity(matrix)))
     return ops.clip(error, 1e-7, 1e30)
 
 
@@ -164,101 +170,110 @@ def _compose_factors(first: Factor, second: Factor) -> Factor:
 
 def _factorize_directly(covariance: Tensor) -> tuple[Factor, Tensor]:
     """Return the factor of `covariance` without a ridge, and whether it is accurate."""
-    factor, variance = Factor(*try_cholesky(covariance)), native.diag(covariance)
+    root, variance = try_cholesky(covariance), native.diag(covariance)
+    factor = Factor(root, invert_triangular(root))
     error_gains = native.sum(factor.inverse * factor.inverse * variance, axis=1)
     # Compare before reducing: XLA's maximum can drop the NaN of a failed factorization.
     return factor, native.all((error_gains < _MAX_ERROR_GAIN) & (variance > _MAX_CONSTANT_VARIANCE))
 
 
-def _center_rows(x: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the centred rows and their mean."""
+def _center_rows(x: Tensor, mask: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the centred rows, which are 0 where masked, and their mean."""
     # Subtract one row first, so that a large mean does not cost precision in the variance.
     origin = x[:1]
-    if get_replica_count() > 1:  # In the last batch of an epoch, a replica can have no rows.
-        origin = sum_over_replicas(ops.sum(origin, axis=0)) / sum_over_replicas(
-            ops.cast(ops.shape(origin)[0], x.dtype)
-        )
-    centered = x - origin
+    if mask is not None or get_replica_count() > 1:  # The first row can be masked, or missing.
+        origin = sum_over_replicas(ops.sum(x, axis=0)) / count
+    centered = zero_masked_rows(x - origin, mask)
     offset = sum_over_replicas(native.sum(centered, axis=0)) / count
     centered -= offset
-    return centered, native.reshape(origin + offset, (-1,))
+    return zero_masked_rows(centered, mask), native.reshape(origin + offset, (-1,))
+
+
+class _Mixtures(NamedTuple):
+    """The two averages that a batch's covariance enters: with `previous_root`, and `moving`."""
+
+    moving: MovingCovariance
+    previous_root: Tensor
+    gamma: Tensor
+    count: Tensor
+
+    def mix_with_previous(self, covariance: Tensor, basis: Tensor = None) -> Tensor:
+        if self.previous_root is None:
+            return covariance
+        previous = compute_covariance_from_root(self.previous_root, basis)
+        return (1 - self.gamma) * covariance + self.gamma * previous
+
+    def mix_with_moving(self, covariance: Tensor, basis: Tensor = None) -> Tensor:
+        """Update the moving covariance, leaving out the batch mean's distance from the moving mean.
+
+        That is mostly drift from training the preceding layers, and can be many standard
+        deviations. Bessel's correction accounts for the part that is sampling noise.
+        """
+        root, weight = self.moving
+        correction = 1 + (1 - weight) / native.clip(self.count - 1, 1.0, math.inf)
+        previous = compute_covariance_from_root(root, basis)
+        return weight * correction * covariance + (1 - weight) * previous
+
+
+def _precondition(centered: Tensor, covariance: Tensor, count: Tensor) -> tuple[Factor, Tensor]:
+    """Return an approximate factor of `covariance`, and the scatter of the rows that it whitens."""
+    ridge = _PRECONDITIONER_RIDGE * native.clip(count / _MAX_ACCURATE_ROW_COUNT, 1.0, math.inf)
+    factor, _ = factorize(covariance, preconditioner_ridge=ridge)
+    rows = multiply_triangular(centered, transpose(factor.inverse), is_lower=False)
+    return factor, compute_symmetrized_gram(rows, rows)
+
+
+def _refine_factors(first: Factor, covariance: Tensor, mixtures: _Mixtures) -> tuple[Any, ...]:
+    """Return the factors of both mixtures, given the `covariance` of rows whitened by `first`."""
+    second, ridge = factorize(mixtures.mix_with_previous(covariance, first.inverse))
+    moving, moving_ridge = factorize(mixtures.mix_with_moving(covariance, first.inverse))
+    moving = _compose_factors(first, moving)
+    moving_root = moving.root * ops.cast(moving_ridge.is_varying[:, 0], covariance.dtype)
+    lost_variance = native.sum(compute_lost_variance(second, ridge))
+    return _compose_factors(first, second), lost_variance, moving, moving_root
 
 
 def compute_batch_statistics(
-    x: Tensor, moving: MovingCovariance, previous_root: Tensor = None, gamma: Tensor = 0.0
+    x: Tensor,
+    moving: MovingCovariance,
+    previous_root: Tensor = None,
+    gamma: Tensor = 0.0,
+    mask: Tensor = None,
 ) -> BatchStatistics:
     """Compute the statistics of the rows `x`, whiten them exactly, and update `moving`.
 
     With `previous_root`, the covariance is mixed with the previous one, which has the weight
-    `gamma` (section 7 of the paper).
-
-    The difference between the batch's mean and the moving mean is not added to the moving
-    covariance: it is mostly drift from training the preceding layers, and can be many standard
-    deviations. Bessel's correction accounts for the part that is sampling noise.
+    `gamma` (section 7 of the paper). Rows where `mask` is false must be 0.
     """
     x = ops.stop_gradient(x)
-    count = sum_over_replicas(ops.cast(ops.shape(x)[0], x.dtype))
-    centered, mean = _center_rows(x, count)
+    count = native.clip(count_rows(x, mask, x.dtype), 1.0, math.inf)
+    centered, mean = _center_rows(x, mask, count)
     covariance = sum_over_replicas(compute_symmetrized_gram(centered, centered)) / count
-    retention = 1 - moving.update_weight
-    corrected_weight = moving.update_weight * (
-        1 + retention / native.clip(count - 1, 1.0, math.inf)
-    )
+    mixtures = _Mixtures(moving, previous_root, gamma, count)
+    mixed = mixtures.mix_with_previous(covariance)
 
-    def transform_root(root: Tensor, basis: Tensor) -> Tensor:
-        return compute_covariance_from_root(root if basis is None else matmul(basis, root))
-
-    def mix_with_previous(covariance: Tensor, basis: Tensor = None) -> Tensor:
-        if previous_root is None:
-            return covariance
-        return (1 - gamma) * covariance + gamma * transform_root(previous_root, basis)
-
-    def mix_with_moving(covariance: Tensor, basis: Tensor = None) -> Tensor:
-        return corrected_weight * covariance + retention * transform_root(moving.root, basis)
-
-    mixed_covariance = mix_with_previous(covariance)
     is_direct = False
-    if x.shape[1] >= MIN_DIRECT_CHOLESKY_SIZE:
-        direct_factor, is_accurate = _factorize_directly(mixed_covariance)
-        direct_moving_factor, is_moving_accurate = _factorize_directly(mix_with_moving(covariance))
-        is_direct = is_accurate & is_moving_accurate & (count <= _MAX_ACCURATE_ROW_COUNT)
-
-    def precondition() -> tuple[Factor, Tensor]:
-        ridge = _PRECONDITIONER_RIDGE * ops.maximum(count / _MAX_ACCURATE_ROW_COUNT, 1.0)
-        factor, _ = factorize(mixed_covariance, preconditioner_ridge=ridge)
-        rows = multiply_triangular(centered, transpose(factor.inverse), is_lower=False)
-        return factor, compute_symmetrized_gram(rows, rows)
-
+    if is_shortcut_faster(x):
+        direct, is_accurate = _factorize_directly(mixed)
+        pooled, is_pooled_accurate = _factorize_directly(mixtures.mix_with_moving(covariance))
+        is_direct = is_accurate & is_pooled_accurate & (count <= _MAX_ACCURATE_ROW_COUNT)
     # TensorFlow allows no sum over replicas inside a branch, so there are two conditionals.
-    preconditioner, scatter = run_conditional(
-        is_direct, lambda: (direct_factor, covariance), precondition
+    preconditioner, scatter = run_shortcut(
+        is_direct, lambda: (direct, covariance), lambda: _precondition(centered, mixed, count)
     )
     scatter = sum_over_replicas(scatter)
-
-    def get_direct_factors() -> tuple[Factor, Tensor, Factor, Tensor]:
-        variance = native.ones_like(mean)
-        return direct_factor, variance, direct_moving_factor, direct_moving_factor.root
-
-    def refine() -> tuple[Factor, Tensor, Factor, Tensor]:
-        factor, ridge = factorize(mix_with_previous(scatter / count, preconditioner.inverse))
-        pooled, pooled_ridge = factorize(mix_with_moving(scatter / count, preconditioner.inverse))
-        pooled = _compose_factors(preconditioner, pooled)
-        return (
-            _compose_factors(preconditioner, factor),
-            compute_retained_variance(factor, ridge),
-            pooled,
-            pooled.root * ops.cast(pooled_ridge.is_varying[:, 0], x.dtype),
-        )
-
-    factor, variance, moving_factor, moving_root = run_conditional(
-        is_direct, get_direct_factors, refine
+    factor, lost_variance, moving_factor, moving_root = run_shortcut(
+        is_direct,
+        lambda: (direct, native.zeros_like(count), pooled, pooled.root),
+        lambda: _refine_factors(preconditioner, scatter / count, mixtures),
     )
     return BatchStatistics(
+        mask=mask,
         count=count,
         mean=mean,
         factor=factor,
         white=multiply_triangular(centered, transpose(factor.inverse), is_lower=False),
-        variance=variance,
+        lost_variance=lost_variance,
         batch_weight=ops.convert_to_tensor(1 - gamma, x.dtype),
         previous_root=previous_root,
         moving_factor=moving_factor,

@@ -1,6 +1,8 @@
 """Imports run in one direction, as in the table in docs/architecture.md."""
 
 import ast
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import keras_powersfa
@@ -69,8 +71,23 @@ def test_layers_do_not_import_batches_directly_or_indirectly():
     assert "batches" not in reachable
 
 
-def test_only_keras_hooks_reads_frame_locals():
+def test_only_the_fit_hook_reads_frame_locals():
     paths = [
         path for path in PACKAGE_DIRECTORY.rglob("*.py") if "f_locals" in path.read_text("utf-8")
     ]
-    assert paths == [PACKAGE_DIRECTORY / "_backend" / "keras_hooks.py"]
+    assert paths == [PACKAGE_DIRECTORY / "_backend" / "fit_hook.py"]
+
+
+def get_module(name):
+    """Return the module that defines the imported `name`."""
+    path = PACKAGE_DIRECTORY.joinpath(*name.split("."))
+    return name if path.is_dir() or path.with_suffix(".py").exists() else name.rpartition(".")[0]
+
+
+def test_whitening_imports_few_modules_and_layers_have_no_cycle():
+    graph = defaultdict(set)
+    for importer, name in IMPORTS:
+        if importer.startswith("layers."):
+            graph[importer.removesuffix(".__init__")].add(get_module(name))
+    assert 0 < len(graph["layers.whitening"]) <= 7
+    TopologicalSorter(graph).prepare()  # Raises for a cycle.

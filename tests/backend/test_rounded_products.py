@@ -13,7 +13,7 @@ from oracles import (
     to_numpy,
 )
 
-from keras_powersfa import PowerSFA, SeriesBatches, Whitening, calibrate
+from keras_powersfa import PowerSFA, PreciseDense, SeriesBatches, Whitening, calibrate
 from keras_powersfa._backend.ops import is_matmul_rounded
 from keras_powersfa.estimator.training import trainer_cache
 
@@ -21,9 +21,9 @@ pytestmark = pytest.mark.core
 
 
 def round_to_ten_bits(x):
-    x = ops.convert_to_tensor(x)
     if keras.backend.standardize_dtype(x.dtype) != "float32":
         return x
+    x = ops.convert_to_tensor(x)
     unit = ops.power(2.0, ops.floor(ops.log2(ops.abs(ops.stop_gradient(x)) + 1e-30)) - 10)
     return x + ops.stop_gradient(ops.round(x / unit) * unit - x)
 
@@ -69,6 +69,24 @@ def test_small_difference_of_two_columns_is_recovered():
     noise, sine = np.random.default_rng(0).normal(size=3000), np.sin(np.arange(3000) / 50)
     y = PowerSFA(1, random_state=0, max_epochs=1).fit_transform(np.c_[noise, noise + 1e-4 * sine])
     assert abs(compute_correlations(y, sine[:, None])[0]) > 0.999
+
+
+@pytest.mark.skipif(keras.backend.backend() == "jax", reason="JAX requests the precision")
+def test_exported_graph_holds_no_float64():
+    model = keras.Sequential([keras.Input((8,)), PreciseDense(8), Whitening()])
+    x = make_conditioned(2048, 8, 1e4)
+    calibrate(model, SeriesBatches(x))
+    assert compute_whiteness_error(to_numpy(model(x))) < 1e-3
+    if keras.backend.backend() == "torch":
+        import torch
+
+        graph = torch.jit.trace(model.eval(), ops.zeros((1, 8))).inlined_graph
+        assert "Double" not in str(graph)
+    else:
+        import tensorflow as tf
+
+        graph = tf.function(model).get_concrete_function(tf.TensorSpec((None, 8))).graph
+        assert tf.float64 not in {t.dtype for op in graph.get_operations() for t in op.outputs}
 
 
 def test_rounding_noise_does_not_count_as_rank():

@@ -52,12 +52,19 @@ def test_windows_and_rows_with_several_axes_keep_their_shape():
 
 
 @pytest.mark.core
-def test_float64_is_accurate_at_a_large_mean():
+def test_float64_is_accurate_at_a_large_mean(float64_mode):
     x = make_series() + 1e4
     baseline = LayerwiseSFA(2, widths=[3], unit_norm=True).fit(x)
     model = convert_to_keras(baseline, dtype="float64")
     outputs = to_numpy(model(keras.ops.convert_to_tensor(x, "float64")))
     assert_allclose(outputs, baseline.transform(x), atol=1e-7)
+
+
+@pytest.mark.core
+@pytest.mark.skipif(keras.config.x64_mode() != "off", reason="Keras computes in float64")
+def test_float64_raises_if_keras_would_compute_in_float32():
+    with pytest.raises(ValueError, match="set_x64_mode"):
+        convert_to_keras(LinearSFA().fit(make_series()), dtype="float64")
 
 
 @pytest.mark.parametrize("method", ["cholesky", "power", "power_zca"])

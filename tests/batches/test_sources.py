@@ -1,7 +1,6 @@
 """Named inputs, additional targets and augmentation."""
 
 import multiprocessing
-import random
 
 import keras
 import numpy as np
@@ -86,20 +85,8 @@ def test_augmentation_follows_the_transform_and_stays_out_of_calibration():
     np.testing.assert_array_equal(calibrate(model, SeriesBatches(X, augment=add_noise)), expected)
 
 
-class Noise:
-    """Replaces a batch by one number from each kind of random generator."""
-
-    def __init__(self):
-        self.generators = np.random.default_rng(0), np.random.RandomState(71), random.Random(72)
-        self.seeds = keras.random.SeedGenerator(73)
-
-    def __call__(self, rows):
-        numbers = [generator.random() for generator in (*self.generators, np.random, random)]
-        if keras.backend.backend() == "torch":
-            import torch
-
-            numbers += [torch.rand(()).item(), keras.random.uniform((), seed=self.seeds).item()]
-        return numbers
+def draw_number(rows, rng):
+    return rng.random()
 
 
 worker_batches = None
@@ -112,7 +99,7 @@ def draw_batch(index):
 @pytest.mark.core
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 def test_augmentation_in_workers_differs_between_batches_and_epochs(monkeypatch):
-    batches = SeriesBatches(X, augment=Noise(), use_multiprocessing=True)
+    batches = SeriesBatches(X, augment=draw_number, use_multiprocessing=True)
     monkeypatch.setitem(globals(), "worker_batches", batches)
 
     def draw_in_new_worker(indices):
@@ -124,7 +111,31 @@ def test_augmentation_in_workers_differs_between_batches_and_epochs(monkeypatch)
     batches.on_epoch_end()
     numbers = np.array([*first_epoch, *draw_in_new_worker([0, 1])])
     assert len(np.unique(numbers)) == numbers.size
-    assert batches[0][0][0] == np.random.default_rng(0).random()  # The main process is unaffected.
+    assert batches[0][0] == numbers[2]  # The main process draws the same.
+
+
+@pytest.mark.parametrize(
+    "augment",
+    [lambda x, generator, /: generator.random(), lambda x, scale=1, *, rng=None: rng.random()],
+)
+def test_generator_of_augment_depends_only_on_seed_epoch_and_index(augment):
+    first, same, other = (SeriesBatches(X, augment=augment, seed=seed) for seed in (1, 1, 2))
+    assert first[1][0] == same[1][0] == first[1][0]
+    same.on_epoch_end()
+    assert len({first[0][0], first[1][0], same[1][0], other[1][0]}) == 4
+
+
+@pytest.mark.parametrize(
+    "augment", [np.abs, lambda x, power=1: abs(x) ** power, keras.layers.ReLU()]
+)
+def test_augment_without_a_generator_works_only_in_the_main_process(augment):
+    batches = SeriesBatches(X, augment=augment)
+    assert to_numpy(batches[0][0]).min() >= 0
+    with pytest.raises(ValueError, match=r"augment\(batch, rng\)"):
+        SeriesBatches(X, augment=augment, use_multiprocessing=True)
+    batches.use_multiprocessing = True
+    with pytest.raises(ValueError, match="use_multiprocessing=True"):
+        batches.on_epoch_begin()
 
 
 class RescaledBatches(SeriesBatches):
@@ -148,14 +159,6 @@ def test_calibrate_rejects_inputs_that_differ_from_training(batches):
     with pytest.raises(ValueError, match="`augment=`"):
         calibrate(model, batches)
     np.testing.assert_equal(model.get_weights(), weights)
-
-
-@pytest.mark.core
-def test_predict_rejects_a_sampler_and_the_model_stays_usable():
-    model = build_linear_model(6, 2)
-    with pytest.raises(TypeError, match=r"model\.predict\(x\)"):
-        model.predict(SeriesBatches(X), verbose=0)
-    np.testing.assert_allclose(model.predict(X, 4096, verbose=0), to_numpy(model(X)), atol=1e-5)
 
 
 @pytest.mark.core

@@ -7,7 +7,11 @@ import pytest
 from keras.layers import Dense
 from oracles import (
     build_linear_model,
+    compute_backend_gradient,
     compute_correlations,
+    compute_covariance,
+    compute_finite_differences,
+    compute_reference_whitening,
     compute_whiteness_error,
     make_slow_mixture,
     solve_reference_sfa,
@@ -75,6 +79,44 @@ def test_outputs_are_the_closed_form_solution(model_type):
     np.testing.assert_allclose(deltas, solve_reference_sfa(recordings, lag=2)[0], rtol=1e-4)
     # The sign rule makes the first large excursion positive, as it is in each source.
     assert compute_correlations(y[:, :3], SOURCES).min() > 0.99
+
+
+@pytest.mark.parametrize("method", ["cholesky", "zca", "power", "power_zca"])
+def test_call_in_training_mode_keeps_the_order(method):
+    keras.utils.set_random_seed(0)
+    model = build_whitened_model(method)
+    calibrate(model, SeriesBatches(X))
+    expected, rows = to_numpy(model(X)), slice(None, None, 7)
+    y = to_numpy(model(X[rows], training=True))
+    if method != "power":  # Algorithm 1 draws new signs in each call.
+        assert compute_correlations(y, expected[rows]).min() > 0.98
+    assert compute_correlations(to_numpy(model(X)), expected).min() > 0.999
+
+
+@pytest.mark.parametrize("method", ["cholesky", "zca"])
+def test_gradient_after_calibration_matches_finite_differences(method):
+    layer, x, upstream = Whitening(method), X[:900:30], X[1000:1030]
+    calibrate(keras.Sequential([layer]), SeriesBatches(X))
+    rotation = layer.rotation.numpy()
+
+    def compute_reference(x):
+        matrix = rotation @ compute_reference_whitening(compute_covariance(x), method)
+        return np.vdot((x - x.mean(0)) @ matrix.T, upstream)
+
+    actual = compute_backend_gradient(
+        lambda x: keras.ops.vdot(layer(x, training=True), upstream), x
+    )
+    np.testing.assert_allclose(actual, compute_finite_differences(compute_reference, x), atol=5e-4)
+
+
+def test_signs_are_kept_between_models_that_share_the_layer():
+    dense, layer = Dense(6), Whitening()
+    calibrate(keras.Sequential([dense, layer]), SeriesBatches(X))
+    expected = to_numpy(layer(dense(X)))[:, :3]
+    dense.set_weights([np.random.default_rng(0).normal(size=w.shape) for w in dense.weights])
+    clip_model = keras.Sequential([keras.Input((4, 6)), dense, layer])
+    calibrate(clip_model, X[160:].reshape(-1, 4, 6), time_axis=1)
+    assert compute_correlations(to_numpy(layer(dense(X)))[:, :3], expected).min() > 0.99
 
 
 def test_layer_that_feeds_a_decoder_is_not_reordered_and_warns():

@@ -11,7 +11,7 @@ from keras_powersfa import Whitening
 
 STORED_DIRECTORY = Path(__file__).parents[1] / "stored"
 EXPECTED = {
-    version: np.load(STORED_DIRECTORY / f"format_{version}_models.npz") for version in (2, 3)
+    version: np.load(STORED_DIRECTORY / f"format_{version}_models.npz") for version in (2, 3, 4)
 }
 # The stored models trained for 3 epochs of 6 steps.
 STORED_STEP_COUNT = 18
@@ -23,18 +23,23 @@ def assert_matches_stored_model(model, version, name):
     assert model.layers[-1].is_calibrated.numpy() == (name != "uncalibrated")
     assert int(model.optimizer.iterations.numpy()) == STORED_STEP_COUNT
     assert all(variable.numpy().any() for variable in model.optimizer.variables[:4])
+    # With this momentum, a call in training mode only recomputes `matrix` from `rotation`.
+    if name != "uncalibrated":
+        model.layers[-1].momentum = 1 - 1e-7
+        model(expected["x"], training=True)
+        np.testing.assert_allclose(to_numpy(model(expected["x"])), expected[name], atol=1e-3)
 
 
 @pytest.mark.core
 @pytest.mark.parametrize("name", ["calibrated", "uncalibrated", "power_calibrated"])
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_stored_model_loads_with_its_calibration_and_optimizer_state(version, name):
     model = keras.saving.load_model(STORED_DIRECTORY / f"format_{version}_{name}.keras")
     assert_matches_stored_model(model, version, name)
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_stored_weights_file_loads_with_its_calibration_and_optimizer_state(version):
     # `BackupAndRestore` writes this file type, and loads it with these two calls.
     model = build_linear_model(4, 2)
@@ -46,7 +51,7 @@ def test_stored_weights_file_loads_with_its_calibration_and_optimizer_state(vers
 @pytest.mark.parametrize("is_calibrated", [False, True])
 @pytest.mark.parametrize("gamma", [0, 0.1])
 @pytest.mark.parametrize("method", ["cholesky", "zca", "power"])
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_each_weight_layout_is_migrated(version, method, gamma, is_calibrated):
     layer, rng = Whitening(method, gamma=gamma), np.random.default_rng(0)
     layer.build((None, 3))
@@ -58,9 +63,11 @@ def test_each_weight_layout_is_migrated(version, method, gamma, is_calibrated):
         expected["mean_remainder"] = np.full(3, np.finfo("float32").tiny * is_calibrated)
     if version == 1 and method == "power":
         expected["log_error"] = np.array(-7.0)
-    missing = {1: {"log_error", "is_calibrated"}, 2: {"is_calibrated"}, 3: set()}[version]
+    missing = ["log_error", "is_calibrated", "rotation"][version - 1 :]
     values = [np.float32(value) for name, value in expected.items() if name not in missing]
     layer.load_own_variables({str(index): value for index, value in enumerate(values)})
+    if version < 4:  # The stored models test the rotation of a calibrated layer.
+        expected["rotation"] = layer.rotation.numpy() if is_calibrated else np.eye(3)
     for weight in layer.weights:
         np.testing.assert_array_equal(weight.numpy(), np.float32(expected[weight.name]))
 
@@ -71,6 +78,6 @@ def test_format_2_weights_of_another_configuration_raise(options):
     source, target = Whitening(**options), Whitening()
     for layer in (source, target):
         layer(make_conditioned(10, 3, 1))
-    store = {str(index): value for index, value in enumerate(source.get_weights()[:-1])}
-    with pytest.raises(ValueError, match="expected 7 variables"):
+    store = {str(index): value for index, value in enumerate(source.get_weights()[:-2])}
+    with pytest.raises(ValueError, match="expected 8 variables"):
         target.load_own_variables(store)

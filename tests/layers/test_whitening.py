@@ -212,12 +212,17 @@ def test_power_raises_above_its_max_width():
         Whitening("power").build((None, 513))
 
 
-@pytest.mark.filterwarnings("ignore:Layer.*mask attached")
-def test_mask_raises():
-    with pytest.raises(ValueError, match="no mask"):
-        inputs = keras.Input((7, 3))
-        model = keras.Model(inputs, Whitening()(keras.layers.Masking()(inputs)))
-        model(np.ones((4, 7, 3)))
+@pytest.mark.parametrize("value", [np.inf, np.nan, 1e30])
+@pytest.mark.parametrize(
+    "options", [{"gamma": 0.1}, {"method": "zca"}, {"method": "power"}], ids=str
+)
+def test_batch_that_overflows_changes_no_statistic(options, value):
+    layer, x = Whitening(**options), make_conditioned(200, 4, 10)
+    layer(x, training=True)
+    weights = layer.get_weights()
+    x[7, 2] = value
+    layer(x, training=True)
+    np.testing.assert_equal(layer.get_weights(), weights)
 
 
 @pytest.mark.skipif(

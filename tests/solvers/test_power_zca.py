@@ -15,6 +15,7 @@ from oracles import (
 )
 
 from keras_powersfa import Whitening
+from keras_powersfa.calibration.checks import require_convergence
 
 pytestmark = pytest.mark.core
 
@@ -64,4 +65,4 @@ def test_a_collapsed_feature_stays_finite_and_fails_the_convergence_check():
     layer = Whitening("power_zca", seed=0)
     assert np.isfinite(to_numpy(layer(np.c_[x, np.ones(200, "float32")], training=True))).all()
     with pytest.raises(ValueError, match="far from white"):
-        layer.require_convergence()
+        require_convergence(layer)

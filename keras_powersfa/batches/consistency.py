@@ -22,7 +22,8 @@ def require_sampler(batches: Any) -> None:
             f"`time_axis=1`. Received a {type(batches).__name__}."
         )
     if batches.transform is not None:
-        rows, half = batches.get_evenly_spaced_rows(_SAMPLE_ROW_COUNT), _SAMPLE_ROW_COUNT // 2
+        rows = batches.draw_rows(_SAMPLE_ROW_COUNT)
+        half = len(rows) // 2
         expected = _flatten_to_arrays(batches.read_inputs(rows), slice(half))
         # Read the first half again, at other batch indices and beside other rows.
         repeated_rows = np.concatenate([rows[:half][::-1], rows[:half]])

@@ -1,0 +1,85 @@
+"""The callback that every `fit` of a model with a `Whitening` layer receives."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_powersfa._backend import private
+from keras_powersfa._backend.fit_hook import FitCallback
+from keras_powersfa._backend.replicas import get_process_group
+from keras_powersfa.batches.reading import Batch, sample_training_data
+from keras_powersfa.calibration.checks import (
+    check_model,
+    has_moving_statistics,
+    require_convergence,
+)
+from keras_powersfa.calibration.probe import Probe, find_whitening_layers
+from keras_powersfa.calibration.signs import SignReference, lacks_sign_reference
+from keras_powersfa.layers import Whitening
+
+# The stored mean is replaced if it differs from a sample's by this many standard errors.
+_MAX_MEAN_ERROR = 4
+
+
+class _FitCheck(FitCallback):
+    """Corrects the moving means when `fit` ends, and runs the checks that a step cannot."""
+
+    _is_first_epoch = True
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        for layer in self._find_layers() if self._is_first_epoch else []:
+            layer.batch_size_check.reset()
+            if lacks_sign_reference(layer) and (sample := self._read_sample()):
+                probe = Probe(self.model, None)
+                if layer in probe.run_model(sample[0].x)[0]:
+                    layer.sign_reference = SignReference(probe, layer, sample)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        for layer in self._find_layers() if self._is_first_epoch else []:
+            layer.batch_size_check.report_batch_size()
+        self._is_first_epoch = False
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if not (layers := self._find_layers()):
+            return
+        self.on_epoch_end(0)  # The callback may have been attached after the last epoch.
+        losses = keras.tree.flatten(self.model.loss)
+        has_clips = any(getattr(loss, "time_axis", None) for loss in losses)
+        probe, sample = Probe(self.model, 1 if has_clips else None), self._read_sample()
+        # In call order, because a layer's mean changes the inputs of later layers.
+        for layer in probe.run_model(sample[0].x)[0] if sample and layers[1:] else layers:
+            if sample and has_moving_statistics(layer):
+                _correct_mean(probe, layer, sample)
+        for layer in layers:
+            require_convergence(layer)
+        check_model(probe, sample, is_training_data=True)
+
+    def _find_layers(self) -> list[Whitening]:
+        return [layer for layer in find_whitening_layers(self.model) if layer.trainable]
+
+    def _read_sample(self) -> list[Batch]:
+        """Return some training batches, or none if the model cannot simply be called on them."""
+        model = self.model
+        if (
+            type(model).train_step is not keras.Model.train_step
+            or keras.distribution.distribution() is not None
+            or get_process_group().size > 1
+            or any(getattr(layer, "stateful", False) for layer in private.get_nested_layers(model))
+        ):
+            return []
+        width = max(layer.mean.shape[0] for layer in self._find_layers())
+        return sample_training_data(self.fit.x, self.fit.adapter, width)
+
+
+def _correct_mean(probe: Probe, layer: Whitening, sample: list[Batch]) -> None:
+    """With unstandardised inputs, the last step can move the mean by many standard deviations."""
+    runs = (probe.run_model(batch.x)[0] for batch in sample)
+    activations = [run[layer] for run in runs if layer in run]
+    if rows := [row for a in activations if len(row := a.get_valid_rows())]:
+        values = np.concatenate(rows).astype(np.float64)
+        features = (values - layer.mean.numpy()) @ layer.matrix.numpy().T
+        sample_count = sum(len(activation.inputs) for activation in activations)
+        standard_error = np.sqrt(features.var(axis=0).clip(1) / sample_count)
+        if (np.abs(features.mean(axis=0)) > _MAX_MEAN_ERROR * standard_error).any():
+            layer.mean.assign(values.mean(axis=0))
