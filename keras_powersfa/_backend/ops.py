@@ -166,16 +166,19 @@ def check_condition(value: Tensor, condition: Tensor, message: str) -> Tensor:
 
 def assign_variables(updates: list[tuple[keras.Variable, Tensor]], condition: Tensor) -> None:
     """If `condition` holds, assign to each variable a tensor of its shape and dtype."""
-    for variable, value in updates:
-        if BACKEND == "torch" and not private.is_in_stateless_scope():  # Skip Keras's conversions.
-            stored = variable.value.detach()
-            stored.copy_(torch.where(condition, value.detach(), stored))
-        else:
+    if BACKEND != "torch" or private.is_in_stateless_scope():
+        for variable, value in updates:
             variable.assign(ops.where(condition, value, variable.value))
+        return
+    is_certain = is_readable(condition) and bool(condition)
+    with torch.no_grad():  # Keras's conversions would dominate a step on few features.
+        for variable, value in updates:
+            stored = variable.value
+            stored.copy_(value if is_certain else torch.where(condition, value, stored))
 
 
 def is_shortcut_faster(rows: Tensor) -> bool:
-    """Return whether a conditional that skips small factorizations for `rows` saves time."""
+    """Return whether a conditional costs less than the work that it saves for `rows`."""
     if BACKEND == "torch":
         return is_readable(rows)
     return BACKEND != "tensorflow" or rows.shape[1] >= 32

@@ -17,6 +17,7 @@ from keras_powersfa._backend.ops import (
     get_identity,
     get_working_dtype,
     is_matmul_rounded,
+    is_shortcut_faster,
     matmul,
     native,
     run_shortcut,
@@ -193,12 +194,10 @@ class Whitening(keras.layers.Layer):
 
         return run_shortcut(is_usable, lambda: (rotated, batch.lost_variance), replace_if_unusable)
 
-    def _is_unrotated(self) -> Tensor:
-        return native.all(self.rotation.value == get_identity(self.rotation.value))
-
     def _apply_rotation(self, white: Tensor) -> Tensor:
-        rotation = transpose(self.rotation.value)
-        return run_shortcut(self._is_unrotated(), lambda: white, lambda: matmul(white, rotation))
+        rotation = self.rotation.value
+        is_unrotated = is_shortcut_faster(white) and _is_identity(rotation)
+        return run_shortcut(is_unrotated, lambda: white, lambda: matmul(white, transpose(rotation)))
 
     def _compute_updates(
         self, batch: solvers.BatchStatistics, matrix: Tensor, update_weight: Tensor
@@ -224,7 +223,7 @@ class Whitening(keras.layers.Layer):
     def _compute_inference_matrix(self, factor: solvers.Factor, matrix: Tensor = None) -> Tensor:
         axes = self._solver.compute_inference_matrix(factor, matrix)
         if not self._solver.has_stable_axes:  # `rotation` then refers to the Cholesky axes.
-            axes = ops.where(self._is_unrotated(), axes, factor.inverse)
+            axes = ops.where(_is_identity(self.rotation.value), axes, factor.inverse)
         return matmul(self.rotation.value, axes)
 
     def set_statistics(self, mean: np.ndarray, covariance: np.ndarray) -> None:
@@ -283,6 +282,10 @@ class Whitening(keras.layers.Layer):
         names = ("method", "n_iterations", "gamma", "momentum", "seed", "max_error")
         options = {name: getattr(self, name) for name in names}
         return {**super().get_config(), **options, "collapse_penalty": self.collapse_penalty}
+
+
+def _is_identity(matrix: Tensor) -> Tensor:
+    return native.all(matrix == get_identity(matrix))
 
 
 def _broadcast_mask(mask: Tensor, x: Tensor) -> Tensor:
