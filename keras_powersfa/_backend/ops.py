@@ -207,19 +207,14 @@ def run_for_loop(iteration_count: int, body: Callable[[Tensor, Any], Any], state
     return state
 
 
-def run_while_loop(
-    condition: Callable[..., Tensor], body: Callable[..., Any], *state: Tensor
-) -> Any:
+def run_while_loop(condition: Callable[..., Any], body: Callable[..., Any], *state: Tensor) -> Any:
     """Run `state = body(*state)` while `condition(*state)`, with no gradient."""
     state = tuple(map(ops.stop_gradient, state))
-    if BACKEND == "torch" and state[0].is_meta:
-        return state
-    return ops.while_loop(condition, body, state)
+    is_meta = BACKEND == "torch" and state[0].is_meta
+    return state if is_meta else ops.while_loop(condition, body, state)
 
 
-def compile_with_xla(
-    function: Callable[[Tensor, Tensor], Tensor],
-) -> Callable[[Tensor, Tensor], Tensor]:
+def compile_with_xla(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Compile `function(x, constant)` and its gradient in `x` with XLA, where there is XLA."""
     if BACKEND == "jax":
         return jax.jit(function)

@@ -55,11 +55,10 @@ class SamplerData:
     def compute_moments(self, evaluate: Evaluate) -> Moments:
         chunks = itertools.starmap(evaluate, _iter_chunks(self._batches))
         first = next(chunks)
-        chunks = itertools.chain([first], chunks)  # type: ignore[assignment]
         if first[1] is None:
-            return self._batches.compute_moments(values for values, _ in chunks)
+            return self._batches.compute_moments(v for v, _ in itertools.chain([first], chunks))
         moments = Moments.empty(first[0].shape[-1])  # A sampler's pairs take no mask.
-        for values, mask in chunks:
+        for values, mask in itertools.chain([first], chunks):
             _add_valid_rows(moments, values, mask)
         return moments
 
@@ -153,12 +152,19 @@ def read_calibration_data(
 
 def sample_training_data(data: Any, adapter: Any, width: int) -> list[Batch]:
     """Return whole batches of the `data` of a `fit`, if they are dense numeric arrays."""
-    if hasattr(data, "element_spec") and not hasattr(data, "cardinality"):
+    if hasattr(data, "element_spec") and not hasattr(data, "as_numpy_iterator"):
         return []  # A distributed `tf.data` dataset yields one value per replica.
-    sample = _sample_adapter(data, adapter, width)
-    parts = keras.tree.flatten([batch.x for batch in sample])
+    try:
+        sample = _sample_adapter(data, adapter, width)
+    except (AttributeError, TypeError, ValueError):  # Keras has no NumPy form of these batches.
+        return []
+    return sample if all(_is_numeric_batch(batch.x) for batch in sample) else []
+
+
+def _is_numeric_batch(x: Any) -> bool:
+    parts = keras.tree.flatten(x)
     is_numeric = all(isinstance(a, np.ndarray) and a.ndim and a.dtype.kind in "biuf" for a in parts)
-    return sample if is_numeric else []
+    return is_numeric and len({len(part) for part in parts}) == 1
 
 
 def compute_pair_weights(sample_weight: Any, mask: np.ndarray) -> np.ndarray:
@@ -192,17 +198,13 @@ def _sample_adapter(data: Any, adapter: Any, width: int, steps: int | None = Non
     span = _GENERATOR_SPAN if isinstance(data, Iterator) else _SAMPLE_SPAN
     sample, count = [], 0
     with closing(private.iter_numpy_batches(adapter)) as batches:
-        for index, (x, y, weights) in enumerate(
-            itertools.islice(batches, min(span, steps or span))
-        ):
-            if count < _get_sample_count(x, width) or index & (index - 1) == 0:
+        for index, (x, y, weights) in zip(range(min(span, steps or span)), batches, strict=False):
+            min_count = _get_sample_count(x, width)
+            if count < min_count or index & (index - 1) == 0:
                 sample.append(Batch(x, weights))
-                count += next(iter(np.shape(keras.tree.flatten(x)[0])), 1)
-            # Each batch of a sampler spans the data.
-            if count >= _get_sample_count(x, width) and any(
-                map(has_target_shape, keras.tree.flatten(y))
-            ):
-                break
+                count += count_samples(x)
+            if count >= min_count and any(map(has_target_shape, keras.tree.flatten(y))):
+                break  # Each batch of a sampler spans the data.
     return sample
 
 

@@ -35,18 +35,25 @@ class _Clips(NamedTuple):
     batch_indices: np.ndarray
 
 
-def check_model(probe: Probe, sample: list[Batch], *, is_training_data: bool = False) -> None:
+def check_model(
+    probe: Probe, sample: list[Batch], *, is_final: bool = True, is_training_data: bool = False
+) -> None:
     """Raise a `ValueError` that names the cause if the features of `probe.model` are misleading.
 
     Args:
         probe: The model, and the `time_axis` of its data.
         sample: Batches of the model's inputs.
+        is_final: Whether training has ended. Until then, Algorithm 1's error may still fall.
         is_training_data: Whether training whitened these very batches.
     """
-    if probe.time_axis is None and not any(w.gamma for w in find_whitening_layers(probe.model)):
+    layers = find_whitening_layers(probe.model)
+    for layer in layers if is_final else []:
+        layer.batch_size_check.report_batch_size(raises=False)
+        require_convergence(layer)
+    if not sample or (probe.time_axis is None and not any(layer.gamma for layer in layers)):
         return
     runs = [probe.run_model(batch.x)[0] for batch in sample]
-    layers = list(runs[0]) if runs else []
+    layers = list(runs[0])
     for layer in layers:
         activations = [run[layer] for run in runs]
         rows = np.concatenate([activation.get_valid_rows() for activation in activations])
@@ -134,14 +141,19 @@ def _require_shuffled_batches(clips: _Clips, sample: list[Batch]) -> None:
     inputs = [(x[:, 0] if x.ndim > 2 else x).reshape(len(x), -1) for x in inputs]
     width = min(x.shape[1] for x in inputs)
     features = clips.values[np.arange(len(clips.mask)), clips.mask.argmax(axis=1)]
-    for rows in (np.concatenate([x[:, :width] for x in inputs]), features):
+    tests = [(np.concatenate([x[:, :width] for x in inputs]), clips.batch_indices)]
+    if len(features) > len(sample):
+        tests.append((features, clips.batch_indices))
+    else:  # Each batch is one clip, so its steps are all that it whitens.
+        tests.append((clips.values[clips.mask], np.nonzero(clips.mask)[0]))
+    for rows, groups in tests:
         columns = sample_indices(rows.shape[1], 1 + len(rows) // _SAMPLES_PER_COLUMN)
-        if _is_explained_by_groups(rows[:, columns], clips.batch_indices, len(rows)):
+        if _is_explained_by_groups(rows[:, columns], groups, len(rows)):
             raise ValueError(
-                "The training clips are not shuffled: they vary more between batches than within "
-                "one, so whitening each batch removed the slowest features. Shuffle the clips over "
-                "the whole data set before batching, for example with `shuffle=True` in "
-                "`timeseries_dataset_from_array`, and train again."
+                "The training clips are not shuffled, or a batch holds only one: they vary more "
+                "between batches than within them, so whitening each batch removed the slowest "
+                "features. Train on batches of many clips from all over the data, for example "
+                "with `shuffle=True` in `timeseries_dataset_from_array`."
             )
 
 
@@ -152,8 +164,8 @@ def _require_masked_padding(clips: _Clips) -> None:
     if _is_explained_by_groups(clips.values[clips.mask], is_paired, len(clips.mask)):
         raise ValueError(
             "A feature only tells the steps with a `sample_weight` of 0 from the others, because "
-            "those steps still count in the whitening. Mark padding with a mask instead, for "
-            "example by starting the model with `keras.layers.Masking()`, and train again."
+            "those steps still count in the whitening. Mark padding with a mask instead, from "
+            "`keras.layers.Masking()` or as `Whitening()(x, mask=mask)`, and train again."
         )
 
 

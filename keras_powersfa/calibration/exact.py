@@ -18,7 +18,7 @@ from keras_powersfa._closed_form.slowness import (
 )
 from keras_powersfa._data.caller_warnings import warn
 from keras_powersfa.batches.reading import Batch, CalibrationData, read_calibration_data
-from keras_powersfa.calibration.checks import check_model, require_convergence
+from keras_powersfa.calibration.checks import check_model
 from keras_powersfa.calibration.probe import Activation, Probe, find_whitening_layers
 from keras_powersfa.calibration.signs import SignReference, lacks_sign_reference
 from keras_powersfa.layers import PreciseDense, Whitening
@@ -79,7 +79,7 @@ def calibrate(
 
 
 def calibrate_on_data(model: keras.Model, data: CalibrationData, is_final: bool = True) -> Any:
-    """Run `calibrate`. Unless training `is_final`, Algorithm 1's error may still fall."""
+    """Run `calibrate`; `is_final` is as for `check_model`."""
     probe, sample, x = prepare_probe(model, data)
     activations = probe.run_model(x)[0]
     if not activations:
@@ -87,20 +87,15 @@ def calibrate_on_data(model: keras.Model, data: CalibrationData, is_final: bool 
             "The model has no `Whitening` layer to calibrate. Add one at its end: "
             "`keras.Sequential([model, Whitening()])`."
         )
-    if any(
-        a.call_count > 1 and (probe.time_axis is None or a.inputs.ndim < 3)
-        for a in activations.values()
-    ):
+    repeated = [a.inputs for a in activations.values() if a.call_count > 1]
+    if any(inputs.ndim < 3 for inputs in repeated):
         raise ValueError(
             "The model calls one `Whitening` layer several times, and the layer can store only "
             "one set of statistics. Calibrate the sub-model that calls it once, or pass "
             "`time_axis=1` if the calls are time steps."
         )
     layers = list(activations)
-    for layer in layers if is_final else []:
-        require_convergence(layer)
-        layer.batch_size_check.report_batch_size(raises=False)
-    _check_in_all_processes(probe, sample)
+    _check_in_all_processes(probe, sample, is_final)
     original_weights = [layer.get_weights() for layer in layers]
     try:
         # In call order, because calibrating a layer changes the inputs of later layers.
@@ -134,10 +129,10 @@ def prepare_probe(model: keras.Model, data: CalibrationData) -> tuple[Probe, lis
     return probe, sample, x
 
 
-def _check_in_all_processes(probe: Probe, sample: list[Batch]) -> None:
+def _check_in_all_processes(probe: Probe, sample: list[Batch], is_final: bool) -> None:
     """Each process has its own sample, and one that raised alone would block the others."""
     try:
-        check_model(probe, sample)
+        check_model(probe, sample, is_final=is_final)
     except ValueError as error:
         gather_from_processes(str(error))
         raise

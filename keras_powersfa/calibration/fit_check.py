@@ -9,11 +9,7 @@ from keras_powersfa._backend import private
 from keras_powersfa._backend.fit_hook import FitCallback
 from keras_powersfa._backend.replicas import get_process_group
 from keras_powersfa.batches.reading import Batch, sample_training_data
-from keras_powersfa.calibration.checks import (
-    check_model,
-    has_moving_statistics,
-    require_convergence,
-)
+from keras_powersfa.calibration.checks import check_model, has_moving_statistics
 from keras_powersfa.calibration.probe import Probe, find_whitening_layers
 from keras_powersfa.calibration.signs import SignReference, lacks_sign_reference
 from keras_powersfa.layers import Whitening
@@ -41,18 +37,17 @@ class _FitCheck(FitCallback):
         self._is_first_epoch = False
 
     def on_train_end(self, logs: Any = None) -> None:
-        if not (layers := self._find_layers()):
+        if not self._find_layers():
             return
         self.on_epoch_end(0)  # The callback may have been attached after the last epoch.
         losses = keras.tree.flatten(self.model.loss)
         has_clips = any(getattr(loss, "time_axis", None) for loss in losses)
         probe, sample = Probe(self.model, 1 if has_clips else None), self._read_sample()
         # In call order, because a layer's mean changes the inputs of later layers.
-        for layer in probe.run_model(sample[0].x)[0] if sample and layers[1:] else layers:
-            if sample and has_moving_statistics(layer):
-                _correct_mean(probe, layer, sample)
-        for layer in layers:
-            require_convergence(layer)
+        for layer in filter(
+            has_moving_statistics, probe.run_model(sample[0].x)[0] if sample else []
+        ):
+            _correct_mean(probe, layer, sample)
         check_model(probe, sample, is_training_data=True)
 
     def _find_layers(self) -> list[Whitening]:
@@ -74,12 +69,9 @@ class _FitCheck(FitCallback):
 
 def _correct_mean(probe: Probe, layer: Whitening, sample: list[Batch]) -> None:
     """With unstandardised inputs, the last step can move the mean by many standard deviations."""
-    runs = (probe.run_model(batch.x)[0] for batch in sample)
-    activations = [run[layer] for run in runs if layer in run]
-    if rows := [row for a in activations if len(row := a.get_valid_rows())]:
-        values = np.concatenate(rows).astype(np.float64)
-        features = (values - layer.mean.numpy()) @ layer.matrix.numpy().T
-        sample_count = sum(len(activation.inputs) for activation in activations)
-        standard_error = np.sqrt(features.var(axis=0).clip(1) / sample_count)
-        if (np.abs(features.mean(axis=0)) > _MAX_MEAN_ERROR * standard_error).any():
-            layer.mean.assign(values.mean(axis=0))
+    activations = [probe.capture_activation(layer, batch.x) for batch in sample]
+    rows = np.concatenate([a.get_valid_rows() for a in activations], dtype=np.float64)
+    features = (rows - layer.mean.numpy()) @ layer.matrix.numpy().T
+    standard_error = np.sqrt(features.var(axis=0).clip(1) / sum(len(a.inputs) for a in activations))
+    if (np.abs(features.mean(axis=0)) > _MAX_MEAN_ERROR * standard_error).any():
+        layer.mean.assign(rows.mean(axis=0))

@@ -9,7 +9,12 @@ import numpy as np
 
 from keras_powersfa._backend import private
 from keras_powersfa._backend.calls import capture_calls
-from keras_powersfa._backend.inference import compile_inference, count_samples, run_inference
+from keras_powersfa._backend.inference import (
+    Forward,
+    compile_inference,
+    count_samples,
+    run_inference,
+)
 from keras_powersfa.layers import Whitening
 
 
@@ -51,9 +56,9 @@ class Probe:
     ) -> None:
         self.model, self.time_axis, self.block_size = model, time_axis, block_size
         self._layers, self._other_layers = private.get_nested_layers(model), other_layers
-        self._run = partial(run_inference, model, forward=self._call_model)
+        self._run: Forward = partial(run_inference, model, forward=self._call_model)
         if block_size is not None:
-            self._run = compile_inference(model, block_size, self._call_model)  # type: ignore[assignment]
+            self._run = compile_inference(model, block_size, self._call_model)
 
     def _call_model(self, x: Any) -> tuple[dict[tuple[int, int], Any], list[Any]]:
         with capture_calls(self._other_layers) as calls:
@@ -68,10 +73,8 @@ class Probe:
         calls, outputs = self._run(x)
         activations = {}
         for (_, index), layer_calls in sorted(calls.items()):
-            inputs, layer_outputs, *masks = (
-                self._merge_calls(arrays, count_samples(x))
-                for arrays in zip(*layer_calls, strict=False)
-            )
+            groups = zip(*layer_calls, strict=False)
+            inputs, layer_outputs, *masks = (self._merge_calls(g, count_samples(x)) for g in groups)
             mask = masks[0][..., 0] if masks else None
             is_rearranged = inputs.shape != layer_calls[0][0].shape
             activation = Activation(inputs, layer_outputs, mask, len(layer_calls), is_rearranged)
@@ -99,14 +102,10 @@ class Probe:
         """
         if self._layers != private.get_nested_layers(self.model):
             return False
-        probes = self, Probe(self.model, self.time_axis)
-        compiled, eager = (
-            [activation.get_valid_rows() for activation in probe.run_model(x)[0].values()]
-            for probe in probes
-        )
+        runs = self.run_model(x)[0], Probe(self.model, self.time_axis).run_model(x)[0]
         return all(
-            a.size and np.abs(a - b).max() <= 1e-4 * np.ptp(b, axis=0).max()
-            for a, b in zip(compiled, eager, strict=True)
+            eager.size and np.abs(compiled - eager).max() <= 1e-4 * np.ptp(eager, axis=0).max()
+            for compiled, eager in ([run[w].get_valid_rows() for run in runs] for w in runs[0])
         )
 
     def affects_other_outputs(self, layer: Any, x: Any, variable: keras.Variable) -> bool:

@@ -8,7 +8,6 @@ import numpy as np
 from keras import ops
 from scipy import linalg
 
-from keras_powersfa import solvers
 from keras_powersfa._backend.calls import OutputTag, record_call, set_output_tag
 from keras_powersfa._backend.fit_hook import attach_fit_callback
 from keras_powersfa._backend.ops import (
@@ -24,9 +23,9 @@ from keras_powersfa._backend.ops import (
     transpose,
     zero_masked_rows,
 )
-from keras_powersfa._data.validation import validate_fraction
 from keras_powersfa.layers.batch_size import BatchSizeCheck
 from keras_powersfa.layers.migration import migrate_whitening_weights
+from keras_powersfa.solvers import SOLVERS, statistics
 
 
 @keras.saving.register_keras_serializable("keras_powersfa")
@@ -88,18 +87,22 @@ class Whitening(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
-        if not isinstance(method, str) or method not in solvers.SOLVERS:
+        if not isinstance(method, str) or method not in SOLVERS:
             raise ValueError(
-                f"`method` must be one of {list(solvers.SOLVERS)}; the layer takes its width from "
+                f"`method` must be one of {list(SOLVERS)}; the layer takes its width from "
                 f"its input. Received: method={method!r}"
             )
-        self._solver = solvers.SOLVERS[method](n_iterations, seed, max_error)
+        self._solver = SOLVERS[method](n_iterations, seed, max_error)
+        if not (0 <= gamma < 1 and 0 <= momentum < 1):
+            raise ValueError(
+                "`gamma` and `momentum` must be at least 0 and below 1. "
+                f"Received: {gamma=}, {momentum=}"
+            )
         if not 0 <= collapse_penalty < math.inf:
             raise ValueError(f"`collapse_penalty` must be 0 or more. Received: {collapse_penalty=}")
         self.method = method
         self.n_iterations = self._solver.n_iterations
-        self.gamma = validate_fraction("gamma", gamma)
-        self.momentum = validate_fraction("momentum", momentum)
+        self.gamma, self.momentum = float(gamma), float(momentum)
         self.seed = self._solver.seed
         self.max_error = self._solver.max_error
         self.seed_generator = self._solver.seed_generator  # So that Keras tracks its state.
@@ -177,8 +180,10 @@ class Whitening(keras.layers.Layer):
         # Bias correction: dividing by `total_weight` removes the initial zeros from the averages.
         total_weight = self.momentum * self.total_weight.value + (1 - self.momentum)
         update_weight = native.clip((1 - self.momentum) / total_weight, 0.0, 1.0)
-        moving = solvers.MovingCovariance(self.covariance_root.value, update_weight)
-        batch = solvers.compute_batch_statistics(rows, moving, previous_root, gamma, mask)
+        history = statistics.History(
+            self.covariance_root.value, update_weight, previous_root, gamma
+        )
+        batch = statistics.compute_batch_statistics(rows, history, mask)
         white, matrix = self._solver.whiten(rows, batch)
 
         updates = self._compute_updates(batch, matrix, update_weight)
@@ -200,7 +205,7 @@ class Whitening(keras.layers.Layer):
         return run_shortcut(is_unrotated, lambda: white, lambda: matmul(white, transpose(rotation)))
 
     def _compute_updates(
-        self, batch: solvers.BatchStatistics, matrix: Tensor, update_weight: Tensor
+        self, batch: statistics.BatchStatistics, matrix: Tensor, update_weight: Tensor
     ) -> list[tuple[keras.Variable, Tensor]]:
         def compute_average(variable: keras.Variable, value: Tensor) -> Tensor:
             return value - (1 - update_weight) * (value - variable.value)
@@ -216,11 +221,11 @@ class Whitening(keras.layers.Layer):
         if self.gamma:
             updates.append((self.previous_root, batch.factor.root))
         if self.max_error is not None:
-            error = ops.log(solvers.compute_whiteness_error(matrix, batch.factor))
+            error = ops.log(statistics.compute_whiteness_error(matrix, batch.factor))
             updates.append((self.log_error, compute_average(self.log_error, error)))
         return updates
 
-    def _compute_inference_matrix(self, factor: solvers.Factor, matrix: Tensor = None) -> Tensor:
+    def _compute_inference_matrix(self, factor: statistics.Factor, matrix: Tensor = None) -> Tensor:
         axes = self._solver.compute_inference_matrix(factor, matrix)
         if not self._solver.has_stable_axes:  # `rotation` then refers to the Cholesky axes.
             axes = ops.where(_is_identity(self.rotation.value), axes, factor.inverse)
@@ -230,7 +235,7 @@ class Whitening(keras.layers.Layer):
         """Store an exact `mean` and `covariance` for inference, oriented as in training."""
         variance = np.diag(covariance)
         root = np.linalg.cholesky(covariance + np.diag(np.where(variance > 0, 1e-13 * variance, 1)))
-        factor = solvers.convert_root_to_factor(root, self._working_dtype)
+        factor = statistics.convert_root_to_factor(root, self._working_dtype)
         self.mean.assign(mean)
         self.mean_remainder.assign(mean - mean.astype(self._working_dtype))
         self.is_calibrated.assign(np.ones(1))
@@ -241,7 +246,9 @@ class Whitening(keras.layers.Layer):
 
     def set_matrix(self, matrix: np.ndarray) -> None:
         """Store a rotation of the whitening matrix, such as one sorted by Δ."""
-        factor = solvers.convert_root_to_factor(self.covariance_root.numpy(), self._working_dtype)
+        factor = statistics.convert_root_to_factor(
+            self.covariance_root.numpy(), self._working_dtype
+        )
         is_stable = self._solver.has_stable_axes
         axes = self._solver.compute_inference_matrix(factor) if is_stable else factor.inverse
         inverse = np.linalg.inv(ops.convert_to_numpy(axes).astype(np.float64))

@@ -110,5 +110,6 @@ def _attach_gradient(
         projected += upstream
         return multiply(projected, matrix)
 
-    constants = matrix, batch.count, batch.batch_weight, *saved
+    batch_weight = keras.ops.convert_to_tensor(1 - batch.history.gamma, x.dtype)
+    constants = matrix, batch.count, batch_weight, *saved
     return attach_gradient(x, white, compute_input_gradient, *constants)

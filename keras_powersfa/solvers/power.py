@@ -20,7 +20,6 @@ from keras_powersfa.solvers.polar import compute_polar_factor
 from keras_powersfa.solvers.statistics import (
     BatchStatistics,
     Factor,
-    compute_covariance_from_root,
     compute_gram_matrix,
     get_epsilon,
 )
@@ -81,12 +80,9 @@ def run_algorithm_1(
 
 
 @cache
-def _compile_algorithm_1(
-    n_iterations: int, is_symmetric: bool
-) -> Callable[[Tensor, Tensor], Tensor]:
-    return compile_with_xla(
-        partial(run_algorithm_1, n_iterations=n_iterations, is_symmetric=is_symmetric)
-    )
+def _compile_algorithm_1(n_iterations: int, is_symmetric: bool) -> Callable[..., Tensor]:
+    function = partial(run_algorithm_1, n_iterations=n_iterations, is_symmetric=is_symmetric)
+    return compile_with_xla(function)
 
 
 class Power(Solver):
@@ -95,9 +91,8 @@ class Power(Solver):
     max_width = 512  # The backward pass keeps several matrices per feature.
 
     def __init__(self, n_iterations: int | None, seed: int | None, max_error: float | None) -> None:
-        self.n_iterations = validate_integer(
-            "n_iterations", 100 if n_iterations is None else n_iterations
-        )
+        n_iterations = 100 if n_iterations is None else n_iterations
+        self.n_iterations = validate_integer("n_iterations", n_iterations)
         self.seed = None if seed is None else validate_integer("seed", seed, 0)
         self.max_error = _DEFAULT_MAX_ERROR if max_error is None else float(max_error)
         if not self.max_error > 0:
@@ -111,10 +106,8 @@ class Power(Solver):
         else:
             # Training reuses the last batch's axes, since an SVD is very slow under XLA. The
             # perturbation restores full rank if that batch has collapsed.
-            perturbation = 1e-4 * ops.eye(batch_matrix.shape[0], dtype=batch_matrix.dtype)
-            rotation = compute_polar_factor(
-                _normalize_rows(matmul(batch_matrix, factor.root)) + perturbation
-            )
+            axes = _normalize_rows(matmul(batch_matrix, factor.root))
+            rotation = compute_polar_factor(axes + 1e-4 * ops.eye(axes.shape[0], dtype=axes.dtype))
         matrix = matmul(rotation, factor.inverse)
         is_negative = ops.max(matrix, axis=1) < -ops.min(matrix, axis=1)
         return ops.where(is_negative[:, None], -matrix, matrix)
@@ -126,12 +119,9 @@ class Power(Solver):
         # This second mean is nearly zero, but carries the gradient.
         centered = shifted - sum_over_replicas(ops.sum(shifted, axis=0)) / batch.count
         centered = zero_masked_rows(centered, batch.mask)
-        covariance = compute_gram_matrix(centered, centered) * (batch.batch_weight / batch.count)
-        if batch.previous_root is not None:
-            previous_covariance = compute_covariance_from_root(batch.previous_root)
-            covariance = covariance + (1 - batch.batch_weight) * previous_covariance
+        covariance = compute_gram_matrix(centered, centered) / batch.count
         run_algorithm = _compile_algorithm_1(self.n_iterations, self.is_symmetric)
-        matrix = run_algorithm(covariance, start_vectors)
+        matrix = run_algorithm(batch.history.mix_with_previous(covariance), start_vectors)
         return matmul(centered, ops.transpose(matrix)), ops.stop_gradient(matrix)
 
 

@@ -54,23 +54,36 @@ class Factor(NamedTuple):
     inverse: Tensor
 
 
-class Ridge(NamedTuple):
-    """The regularization that `factorize` applied. Both fields have shape (features, 1).
+class History(NamedTuple):
+    """The covariances of earlier batches, as Cholesky roots, with which a batch's own is mixed.
 
     Attributes:
-        diagonal: The values added to the diagonal of the covariance.
-        is_varying: False for constant features.
+        moving_root: The moving covariance, in whose update the batch has `update_weight`.
+        previous_root: The covariance that whitened the previous batch, or None. It has the weight
+            `gamma` in whitening this one (section 7 of the paper).
     """
 
-    diagonal: Tensor
-    is_varying: Tensor
-
-
-class MovingCovariance(NamedTuple):
-    """The root of the moving covariance, and the weight of the new batch in its update."""
-
-    root: Tensor
+    moving_root: Tensor
     update_weight: Tensor
+    previous_root: Tensor = None
+    gamma: Tensor = 0.0
+
+    def mix_with_previous(self, covariance: Tensor, basis: Tensor = None) -> Tensor:
+        if self.previous_root is None:
+            return covariance
+        previous = compute_covariance_from_root(self.previous_root, basis)
+        return (1 - self.gamma) * covariance + self.gamma * previous
+
+    def mix_with_moving(self, covariance: Tensor, count: Tensor, basis: Tensor = None) -> Tensor:
+        """Update the moving covariance, leaving out the batch mean's distance from the moving mean.
+
+        That is mostly drift from training the preceding layers, and can be many standard
+        deviations. Bessel's correction accounts for the part that is sampling noise.
+        """
+        retention = 1 - self.update_weight
+        weight = self.update_weight * (1 + retention / native.clip(count - 1, 1.0, math.inf))
+        moving = compute_covariance_from_root(self.moving_root, basis)
+        return weight * covariance + retention * moving
 
 
 class BatchStatistics(NamedTuple):
@@ -83,8 +96,6 @@ class BatchStatistics(NamedTuple):
         factor: The factor of the covariance, which is mixed with the previous one if gamma > 0.
         white: This replica's rows, whitened by `factor.inverse`.
         lost_variance: How many features have collapsed, as the rank is deficient.
-        batch_weight: The weight of this batch in the covariance, 1 − gamma.
-        previous_root: The root of the covariance that has the weight gamma, or None.
         moving_factor: The factor of the updated moving covariance.
         moving_root: The root for the next update, in which constant features stay 0.
     """
@@ -95,8 +106,7 @@ class BatchStatistics(NamedTuple):
     factor: Factor
     white: Tensor
     lost_variance: Tensor
-    batch_weight: Tensor
-    previous_root: Tensor
+    history: History
     moving_factor: Factor
     moving_root: Tensor
 
@@ -116,8 +126,8 @@ def get_epsilon(x: Tensor) -> float:
     return float(np.finfo(keras.backend.standardize_dtype(x.dtype)).eps)
 
 
-def factorize(covariance: Tensor, *, preconditioner_ridge: Tensor = None) -> tuple[Factor, Ridge]:
-    """Return the Cholesky factor of `covariance` plus a ridge, and that ridge.
+def factorize(covariance: Tensor, *, preconditioner_ridge: Tensor = None) -> tuple[Factor, Tensor]:
+    """Return the Cholesky factor of `covariance` plus a ridge, and that ridge as a column.
 
     The ridge keeps the matrix positive definite. It is relative to each feature's variance, so
     units do not matter, and grows with a bound on the largest eigenvalue of the correlation matrix.
@@ -137,11 +147,10 @@ def factorize(covariance: Tensor, *, preconditioner_ridge: Tensor = None) -> tup
     scale = native.rsqrt(floored_variance)
     eigenvalue_bound = native.max(scale * matmul(native.abs(covariance), scale))
     relative_ridge = base_ridge + _RIDGE_PER_EIGENVALUE * eigenvalue_bound
-    is_varying = variance > _MAX_CONSTANT_VARIANCE
     ridge = get_epsilon(covariance) * relative_ridge * floored_variance
-    diagonal = native.where(is_varying, ridge, 1.0)
-    root = cholesky(covariance + identity * diagonal)
-    return Factor(root, invert_triangular(root)), Ridge(diagonal, is_varying)
+    ridge = native.where(variance > _MAX_CONSTANT_VARIANCE, ridge, 1.0)
+    root = cholesky(covariance + identity * ridge)
+    return Factor(root, invert_triangular(root)), ridge
 
 
 def convert_root_to_factor(root: np.ndarray, dtype: str) -> Factor:
@@ -150,9 +159,9 @@ def convert_root_to_factor(root: np.ndarray, dtype: str) -> Factor:
     return Factor(*(ops.convert_to_tensor(a, dtype) for a in (root, np.linalg.inv(root))))
 
 
-def compute_lost_variance(factor: Factor, ridge: Ridge) -> Tensor:
+def compute_lost_variance(factor: Factor, ridge: Tensor) -> Tensor:
     """Return the degree of collapse of each feature, from 0 (none) to 1 (only `ridge` is left)."""
-    retained_variance = 1 - matmul(native.square(factor.inverse), ridge.diagonal)[:, 0]
+    retained_variance = 1 - matmul(native.square(factor.inverse), ridge)[:, 0]
     return native.relu(1 - retained_variance / _MIN_FULL_RANK_VARIANCE)
 
 
@@ -189,32 +198,6 @@ def _center_rows(x: Tensor, mask: Tensor, count: Tensor) -> tuple[Tensor, Tensor
     return zero_masked_rows(centered, mask), native.reshape(origin + offset, (-1,))
 
 
-class _Mixtures(NamedTuple):
-    """The two averages that a batch's covariance enters: with `previous_root`, and `moving`."""
-
-    moving: MovingCovariance
-    previous_root: Tensor
-    gamma: Tensor
-    count: Tensor
-
-    def mix_with_previous(self, covariance: Tensor, basis: Tensor = None) -> Tensor:
-        if self.previous_root is None:
-            return covariance
-        previous = compute_covariance_from_root(self.previous_root, basis)
-        return (1 - self.gamma) * covariance + self.gamma * previous
-
-    def mix_with_moving(self, covariance: Tensor, basis: Tensor = None) -> Tensor:
-        """Update the moving covariance, leaving out the batch mean's distance from the moving mean.
-
-        That is mostly drift from training the preceding layers, and can be many standard
-        deviations. Bessel's correction accounts for the part that is sampling noise.
-        """
-        root, weight = self.moving
-        correction = 1 + (1 - weight) / native.clip(self.count - 1, 1.0, math.inf)
-        previous = compute_covariance_from_root(root, basis)
-        return weight * correction * covariance + (1 - weight) * previous
-
-
 def _precondition(centered: Tensor, covariance: Tensor, count: Tensor) -> tuple[Factor, Tensor]:
     """Return an approximate factor of `covariance`, and the scatter of the rows that it whitens."""
     ridge = _PRECONDITIONER_RIDGE * native.clip(count / _MAX_ACCURATE_ROW_COUNT, 1.0, math.inf)
@@ -223,39 +206,28 @@ def _precondition(centered: Tensor, covariance: Tensor, count: Tensor) -> tuple[
     return factor, compute_symmetrized_gram(rows, rows)
 
 
-def _refine_factors(first: Factor, covariance: Tensor, mixtures: _Mixtures) -> tuple[Any, ...]:
-    """Return the factors of both mixtures, given the `covariance` of rows whitened by `first`."""
-    second, ridge = factorize(mixtures.mix_with_previous(covariance, first.inverse))
-    moving, moving_ridge = factorize(mixtures.mix_with_moving(covariance, first.inverse))
-    moving = _compose_factors(first, moving)
-    moving_root = moving.root * ops.cast(moving_ridge.is_varying[:, 0], covariance.dtype)
+def _refine_factors(first: Factor, scatter: Tensor, count: Tensor, history: History) -> Any:
+    """Return the factors of both mixtures, given the `scatter` of rows whitened by `first`."""
+    second, ridge = factorize(history.mix_with_previous(scatter / count, first.inverse))
+    pooled = history.mix_with_moving(scatter / count, count, first.inverse)
+    moving = _compose_factors(first, factorize(pooled)[0])
+    moving_root = moving.root * ops.cast(native.diag(pooled) > _MAX_CONSTANT_VARIANCE, pooled.dtype)
     lost_variance = native.sum(compute_lost_variance(second, ridge))
     return _compose_factors(first, second), lost_variance, moving, moving_root
 
 
-def compute_batch_statistics(
-    x: Tensor,
-    moving: MovingCovariance,
-    previous_root: Tensor = None,
-    gamma: Tensor = 0.0,
-    mask: Tensor = None,
-) -> BatchStatistics:
-    """Compute the statistics of the rows `x`, whiten them exactly, and update `moving`.
-
-    With `previous_root`, the covariance is mixed with the previous one, which has the weight
-    `gamma` (section 7 of the paper). Rows where `mask` is false must be 0.
-    """
+def compute_batch_statistics(x: Tensor, history: History, mask: Tensor = None) -> BatchStatistics:
+    """Compute the statistics of the rows `x`, which are 0 where masked, and whiten them exactly."""
     x = ops.stop_gradient(x)
     count = native.clip(count_rows(x, mask, x.dtype), 1.0, math.inf)
     centered, mean = _center_rows(x, mask, count)
     covariance = sum_over_replicas(compute_symmetrized_gram(centered, centered)) / count
-    mixtures = _Mixtures(moving, previous_root, gamma, count)
-    mixed = mixtures.mix_with_previous(covariance)
+    mixed = history.mix_with_previous(covariance)
 
     is_direct = False
     if is_shortcut_faster(x):
         direct, is_accurate = _factorize_directly(mixed)
-        pooled, is_pooled_accurate = _factorize_directly(mixtures.mix_with_moving(covariance))
+        pooled, is_pooled_accurate = _factorize_directly(history.mix_with_moving(covariance, count))
         is_direct = is_accurate & is_pooled_accurate & (count <= _MAX_ACCURATE_ROW_COUNT)
     # TensorFlow allows no sum over replicas inside a branch, so there are two conditionals.
     preconditioner, scatter = run_shortcut(
@@ -265,17 +237,9 @@ def compute_batch_statistics(
     factor, lost_variance, moving_factor, moving_root = run_shortcut(
         is_direct,
         lambda: (direct, native.zeros_like(count), pooled, pooled.root),
-        lambda: _refine_factors(preconditioner, scatter / count, mixtures),
+        lambda: _refine_factors(preconditioner, scatter, count, history),
     )
+    white = multiply_triangular(centered, transpose(factor.inverse), is_lower=False)
     return BatchStatistics(
-        mask=mask,
-        count=count,
-        mean=mean,
-        factor=factor,
-        white=multiply_triangular(centered, transpose(factor.inverse), is_lower=False),
-        lost_variance=lost_variance,
-        batch_weight=ops.convert_to_tensor(1 - gamma, x.dtype),
-        previous_root=previous_root,
-        moving_factor=moving_factor,
-        moving_root=moving_root,
+        mask, count, mean, factor, white, lost_variance, history, moving_factor, moving_root
     )

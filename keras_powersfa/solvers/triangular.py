@@ -4,8 +4,7 @@ from itertools import pairwise
 
 from keras import ops
 
-from keras_powersfa._backend import Tensor
-from keras_powersfa._backend.ops import matmul, native, transpose
+from keras_powersfa._backend.ops import Tensor, matmul, native, transpose
 
 # Products of narrower or more numerous blocks lose more efficiency than they save.
 _MIN_BLOCK_WIDTH, _MAX_BLOCK_COUNT = 128, 4

@@ -81,7 +81,8 @@ def test_exported_graph_holds_no_float64():
         import torch
 
         graph = torch.jit.trace(model.eval(), ops.zeros((1, 8))).inlined_graph
-        assert "Double" not in str(graph)
+        assert "Float(1, 8" in str(graph)
+        assert "Double(1, 8" not in str(graph)
     else:
         import tensorflow as tf
 

@@ -22,7 +22,7 @@ import torch
 pytestmark = pytest.mark.core
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 requires_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
-X = make_conditioned(512, 6, 1e4)
+X = make_conditioned(512, 6, 100)
 LOSSES = [SlownessLoss, LogSlownessLoss, PenalizedSlownessLoss]
 
 

@@ -97,6 +97,14 @@ def test_unshuffled_clips_raise_and_shuffled_ones_give_the_slow_source():
     assert abs(compute_correlations(features, SLOW[:-3, None])[0]) > 0.99
 
 
+def test_batches_of_one_long_clip_raise():
+    clips = TWO_SPEEDS.reshape(-1, 100, 2).astype("float32")[:20]
+    model = build_model((100, 2), make_dense, Whitening, learning_rate=0.0)
+    model.layers[0].set_weights([np.array([[1], [0.7]]), np.zeros(1)])
+    with pytest.raises(ValueError, match="a batch holds only one"):
+        model.fit(clips, batch_size=1, verbose=0)
+
+
 def test_padding_with_zero_weights_raises():
     clips, mask, _ = make_padded_clips()
     weights = np.pad(mask[:, 1:], [(0, 0), (0, 1)]).astype("float32")
