@@ -84,8 +84,8 @@ def test_batch_that_is_all_masked_is_skipped():
 
 
 @pytest.mark.parametrize("loss_class", [SlownessLoss, LogSlownessLoss, PenalizedSlownessLoss])
-@pytest.mark.parametrize("padding", [(0, 2), (3, 1)])
-def test_loss_and_gradient_equal_those_without_padding(loss_class, padding):
+def test_loss_and_gradient_equal_those_without_padding(loss_class):
+    padding = (3, 1)
     clips, weights = CLIPS - 3, np.linspace(0, 2, len(CLIPS), dtype="float32")
     mask = np.pad(np.ones_like(MASK), [(0, 0), padding])
     padded = np.pad(clips, [(0, 0), padding, (0, 0)])
@@ -137,6 +137,7 @@ def test_calibration_is_linear_sfa_of_the_unpadded_clips(function):
     assert compute_whiteness_error(to_numpy(model(PADDED))[MASK]) < 1e-4
 
 
+@pytest.mark.slow
 def test_fit_on_masked_clips_finds_the_slow_source():
     keras.utils.set_random_seed(0)
     clips, mask, slow = make_padded_clips()

@@ -79,10 +79,8 @@ def is_matmul_rounded() -> bool:
         return not np.array_equal(ops.convert_to_numpy(product), values)
 
 
-def _is_torch_matmul_rounded() -> bool:
-    if torch.compiler.is_compiling():  # The compiler would trace the test product.
-        return torch.get_float32_matmul_precision() != "highest"
-    return is_matmul_rounded()
+if BACKEND == "torch":  # The compiler would trace the test product.
+    _is_torch_matmul_rounded = torch.compiler.assume_constant_result(lambda: is_matmul_rounded())
 
 
 def compute_gelu(x: Tensor) -> Tensor:

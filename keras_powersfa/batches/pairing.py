@@ -16,7 +16,7 @@ _USAGE_MESSAGE = (
     "For clips or transitions, give the model outputs of shape (batch, time, features), and pass "
     "`time_axis=1`. For the rows of a series, train on a sampler, which pairs them:\n"
     "    model.fit(SeriesBatches(x), epochs=50)\n"
-    "For a graph, use `GraphBatches(x, adjacency)`."
+    "For a graph, use `GraphBatches(x, adjacency)`. After a failed `fit`, compile the model again."
 )
 _INVALID_TARGET_MESSAGE = (
     "The targets do not describe pairs within this batch. Either they are not a sampler's, or the "

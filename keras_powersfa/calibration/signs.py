@@ -39,7 +39,8 @@ class SignReference:
 
 
 def lacks_sign_reference(layer: Whitening) -> bool:
-    """Return whether `layer` holds a calibration that was loaded or restored."""
-    reference = layer.sign_reference
-    is_known = reference is not None and np.array_equal(reference.matrix, layer.matrix.numpy())
-    return bool(layer.is_calibrated.numpy().item()) and not is_known
+    """Return whether `layer` holds a calibration, or its rotation, that was loaded or restored."""
+    reference, is_calibrated = layer.sign_reference, bool(layer.is_calibrated.numpy())
+    if reference is None:
+        return is_calibrated or not np.all(np.diag(layer.rotation.numpy()) == 1)
+    return is_calibrated and not np.array_equal(reference.matrix, layer.matrix.numpy())

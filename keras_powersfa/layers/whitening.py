@@ -27,6 +27,9 @@ from keras_powersfa.layers.batch_size import BatchSizeCheck
 from keras_powersfa.layers.migration import migrate_whitening_weights
 from keras_powersfa.solvers import SOLVERS, statistics
 
+# `torch.compile` cannot trace `super()` for a property.
+_GETTERS = {name: getattr(keras.Layer, name).fget for name in ("metrics", "weights", "variables")}
+
 
 @keras.saving.register_keras_serializable("keras_powersfa")
 class Whitening(keras.layers.Layer):
@@ -260,18 +263,18 @@ class Whitening(keras.layers.Layer):
     @property
     def metrics(self) -> list[keras.Metric]:
         attach_fit_callback()
-        return super().metrics
+        return _GETTERS["metrics"](self)
 
     @property
     def weights(self) -> list[keras.Variable]:
         attach_fit_callback()
-        return super().weights
+        return _GETTERS["weights"](self)
 
     @property
     def variables(self) -> list[keras.Variable]:
         # Like a seed generator's state, the row counts are passed through steps, but never saved.
         check = getattr(self, "batch_size_check", None)
-        return [*super().variables, *([] if check is None else [check.row_counts])]
+        return [*_GETTERS["variables"](self), *([] if check is None else [check.row_counts])]
 
     def load_own_variables(self, store: Any) -> None:
         migrated = migrate_whitening_weights(store, self.weights)

@@ -76,6 +76,31 @@ def test_step_never_waits_for_the_gpu(loss_class, has_mask):
     assert np.isfinite(to_numpy(x.grad)).all()
 
 
+@pytest.mark.parametrize("loss_class", [SlownessLoss, LogSlownessLoss])
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_step_reads_no_value_on_another_device(loss_class, has_mask):
+    """Reading a tensor on the device "meta" raises, as does mixing it with one on the CPU."""
+    rows, target = SeriesBatches(X)[0]
+    weights = torch.ones(128, 4) if has_mask else None
+    with keras.device("meta"):
+        x = torch.empty((128, 4, 6) if has_mask else rows.shape, device="meta")
+        y = Whitening()(x, training=True, mask=x[..., 0] > 0 if has_mask else None)
+        assert loss_class(time_axis=1 if has_mask else None)(target, y, weights).is_meta
+
+
+def test_step_without_conditionals_gives_the_same_result(monkeypatch):
+    """On a GPU and under `torch.compile`, the layer always takes the general branch."""
+    results = []
+    for _ in range(2):
+        layer, x = Whitening(), torch.tensor(X, device=DEVICE, requires_grad=True)
+        y, skipped = layer(x, training=True), layer(x[:3], training=True)
+        (y.tanh().sum() + skipped.sum()).backward()
+        layer(np.full_like(X, np.inf), training=True)
+        results.append(np.vstack([to_numpy(part) for part in (y, skipped, x.grad, layer(x))]))
+        monkeypatch.setattr("keras_powersfa._backend.ops.is_readable", lambda x: False)
+    np.testing.assert_allclose(results[1], results[0], atol=2e-4)
+
+
 @pytest.mark.slow
 def test_compiled_training_matches_eager_training():
     results = []

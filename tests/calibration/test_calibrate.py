@@ -233,6 +233,15 @@ def test_signs_follow_a_loaded_calibration_through_fit(tmp_path):
     assert compute_correlations(to_numpy(model(X)), to_numpy(source(X)))[:3].min() > 0.99
 
 
+def test_signs_follow_a_loaded_calibration_through_a_call_in_training_mode():
+    source, model = build_linear_model(6, 6), build_linear_model(6, 6)
+    calibrate(source, SeriesBatches(X))
+    model.set_weights(source.get_weights())
+    model(X, training=True)
+    calibrate(model, SeriesBatches(X[160:]))
+    assert compute_correlations(to_numpy(model(X)), to_numpy(source(X)))[:3].min() > 0.99
+
+
 def test_rank_error_names_narrow_layers_only_if_there_are_any():
     with pytest.raises(ValueError, match="rank 1") as error:
         calibrate(keras.Sequential([Whitening()]), SeriesBatches(X[:, [0, 0]]))

@@ -12,7 +12,7 @@ from keras_powersfa.batches.reading import Batch
 from keras_powersfa.calibration.checks import check_model
 from keras_powersfa.calibration.probe import Probe
 
-pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:`shuffle=True` was passed")]
+pytestmark = pytest.mark.filterwarnings("ignore:`shuffle=True` was passed")
 NOISE = np.random.default_rng(0).normal(size=(400, 8, 2)).astype("float32")
 SLOW = np.sin(np.arange(6000) / 150) + 0.05 * np.random.default_rng(0).normal(size=6000)
 TWO_SPEEDS = np.c_[SLOW, make_autoregressive(6000, [0.9], seed=1)] @ [[1, 0.5], [-0.7, 1]]
@@ -42,6 +42,7 @@ class ClipBatches(keras.utils.PyDataset):
         return (self.batches[index],)
 
 
+@pytest.mark.core
 @pytest.mark.slow
 def test_lstm_that_holds_its_output_through_a_clip_raises():
     model = build_model(
@@ -86,6 +87,7 @@ def test_context_that_is_constant_in_a_clip_is_valid():
     np.testing.assert_allclose(deltas, [0, 2, 2], atol=0.2)
 
 
+@pytest.mark.core
 def test_unshuffled_clips_raise_and_shuffled_ones_give_the_slow_source():
     model = build_model((4, 2), make_dense, Whitening)
     with pytest.raises(ValueError, match=r"not shuffled.*shuffle=True"):
@@ -129,6 +131,7 @@ def test_whitening_per_step_raises_if_the_clips_share_a_time_course(amplitude, i
             calibrate(model, trials, time_axis=1)
 
 
+@pytest.mark.core
 def test_encoders_that_are_whitened_separately_raise_an_error_that_says_so():
     ends = [keras.Input((2,)), keras.Input((2,))]
     model = keras.Model(ends, ops.stack([Whitening()(make_dense()(x)) for x in ends], axis=1))
@@ -136,6 +139,7 @@ def test_encoders_that_are_whitened_separately_raise_an_error_that_says_so():
         calibrate(model, [TWO_SPEEDS[:-1], TWO_SPEEDS[1:]], time_axis=1)
 
 
+@pytest.mark.core
 def test_outputs_are_centred_after_fit_on_arrays_with_an_offset():
     clips = TWO_SPEED_CLIPS[::4] + 20
     model = build_model((4, 2), lambda: layers.Dense(32, "elu"), make_dense, Whitening)

@@ -56,7 +56,9 @@ class ClipBatches(keras.utils.PyDataset):
 
     def __init__(self):
         super().__init__()
-        shards = np.split(X[:192].reshape(64, 3, 5), get_process_group().size)
+        clips = X[:192].reshape(64, 3, 5).copy()
+        clips[:20, 2] = 0  # Padding, in the first shard only.
+        shards = np.split(clips, get_process_group().size)
         # Without a Keras distribution, each process has to select its own shard.
         is_sharded = keras.distribution.distribution() is not None
         self.shards = shards if is_sharded else [shards[get_process_group().rank]]
@@ -72,6 +74,7 @@ def train_on_clips(scope, run_eagerly):
     results = {}
     for name, loss, head in [
         ("clips", SlownessLoss(time_axis=1), [Whitening]),
+        ("masked clips", SlownessLoss(time_axis=1), [keras.layers.Masking, Whitening]),
         ("penalized clips", PenalizedSlownessLoss(time_axis=1), []),
     ]:
         with scope():
