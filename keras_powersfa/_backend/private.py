@@ -1,6 +1,6 @@
 """Wrappers of private Keras and TensorFlow names. Importing this module accesses none of them."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 import keras
@@ -46,7 +46,7 @@ def is_array_data(data: Any) -> bool:
     return can_convert_arrays(data)
 
 
-def iter_numpy_batches(adapter: Any) -> Iterator[tuple[Any, Any, Any]]:
+def iter_numpy_batches(adapter: Any) -> Generator[tuple[Any, Any, Any], None, None]:
     """Yield `(x, y, sample_weight)` for one pass, without calling a dataset's epoch methods."""
     try:
         yield from map(keras.utils.unpack_x_y_sample_weight, adapter.get_numpy_iterator())

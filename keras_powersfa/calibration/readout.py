@@ -107,7 +107,7 @@ def _find_readout(probe: Probe, x: Any) -> tuple[keras.layers.Dense, Whitening]:
         return are_close(activations[dense].outputs, activations[whitening].inputs)
 
     layers = list(probe.run_model(x)[0])
-    whitening = next((layer for layer in layers[::-1] if isinstance(layer, Whitening)), None)
+    whitening: Any = next((layer for layer in layers[::-1] if isinstance(layer, Whitening)), None)
     for dense in reversed(layers[: layers.index(whitening)] if whitening else []):
         if isinstance(dense, Whitening) or not is_connected(dense):
             continue
