@@ -61,7 +61,9 @@ def compile_inference(model: keras.Model, max_rows: int, forward: Forward | None
             joined = np.concatenate([np.atleast_1d(part) for part in parts])
             return joined[: len(joined) * count // padded_count]  # A sample can have several rows.
 
-        return tree.map_structure(join_blocks, *(run_inference(model, b, compiled) for b in blocks))
+        # Start all blocks before waiting for the first.
+        outputs = run_inference(model, blocks, lambda blocks: list(map(compiled, blocks)))
+        return tree.map_structure(join_blocks, *outputs)
 
     return run_compiled
 
