@@ -45,7 +45,9 @@ def assert_optimal(model, batches, rtol=0.02):
 @pytest.mark.parametrize(
     "jit_compile", {"torch": [False], "jax": [True]}.get(BACKEND, [False, True])
 )
-@pytest.mark.parametrize("method", ["cholesky", "power", "zca"])
+@pytest.mark.parametrize(
+    "method", ["cholesky", pytest.param("power", marks=pytest.mark.slow), "zca"]
+)
 def test_training_reaches_the_closed_form_optimum(method, jit_compile):
     model = build_linear_model(6, 3, Whitening(method), make_schedule(), jit_compile=jit_compile)
     batches = SeriesBatches(X, 256, steps=200, seed=0)
