@@ -1,16 +1,9 @@
 """Calls a Keras model on NumPy rows."""
 
-import keras
-import numpy as np
-
+from keras_powersfa._backend.inference import run_inference as run_inference
 from keras_powersfa._data.chunking import get_chunk_size
 
 _TYPICAL_HIDDEN_WIDTH = 256
-
-
-def run_inference(model: keras.Model, inputs: np.ndarray) -> np.ndarray:
-    """Call `model` eagerly. For a few passes, compiling would cost more time than it saves."""
-    return keras.ops.convert_to_numpy(model(inputs, training=False))
 
 
 def get_inference_chunk_size(row_size: int) -> int:
