@@ -6,23 +6,24 @@ from functools import cache, partial
 import keras
 from keras import ops
 
-from keras_powersfa._backend import Tensor
-from keras_powersfa._backend.ops import compile_with_xla, matmul, run_for_loop
+from keras_powersfa._backend.ops import (
+    Tensor,
+    compile_with_xla,
+    matmul,
+    run_for_loop,
+    zero_masked_rows,
+)
 from keras_powersfa._backend.replicas import sum_over_replicas
 from keras_powersfa._data.validation import validate_integer
-from keras_powersfa.solvers.base import Solver
+from keras_powersfa.solvers.exact import Solver, Zca
 from keras_powersfa.solvers.polar import compute_polar_factor
 from keras_powersfa.solvers.statistics import (
     BatchStatistics,
     Factor,
-    compute_covariance_from_root,
     compute_gram_matrix,
     get_epsilon,
 )
-from keras_powersfa.solvers.zca import compute_zca_matrix
 
-# The backward pass keeps several matrices per feature, so its memory grows as features³.
-MAX_FEATURES = 512
 # Keeps the norm differentiable at zero. The covariance is scaled to trace 1 first.
 _NORM_EPSILON = 1e-24
 # With this error in the covariance, a feature has lost half its variance, or duplicates another.
@@ -79,34 +80,24 @@ def run_algorithm_1(
 
 
 @cache
-def _compile_algorithm_1(
-    n_iterations: int, is_symmetric: bool
-) -> Callable[[Tensor, Tensor], Tensor]:
-    return compile_with_xla(
-        partial(run_algorithm_1, n_iterations=n_iterations, is_symmetric=is_symmetric)
-    )
+def _compile_algorithm_1(n_iterations: int, is_symmetric: bool) -> Callable[..., Tensor]:
+    function = partial(run_algorithm_1, n_iterations=n_iterations, is_symmetric=is_symmetric)
+    return compile_with_xla(function)
 
 
 class Power(Solver):
     name = "power"
-    is_symmetric = False
+    is_symmetric = has_stable_axes = False  # The signs of Algorithm 1's axes are random.
+    max_width = 512  # The backward pass keeps several matrices per feature.
 
     def __init__(self, n_iterations: int | None, seed: int | None, max_error: float | None) -> None:
-        self.n_iterations = validate_integer(
-            "n_iterations", 100 if n_iterations is None else n_iterations
-        )
+        n_iterations = 100 if n_iterations is None else n_iterations
+        self.n_iterations = validate_integer("n_iterations", n_iterations)
         self.seed = None if seed is None else validate_integer("seed", seed, 0)
         self.max_error = _DEFAULT_MAX_ERROR if max_error is None else float(max_error)
         if not self.max_error > 0:
             raise ValueError(f"`max_error` must be positive. Received: {max_error=}")
         self.seed_generator = keras.random.SeedGenerator(self.seed)
-
-    def validate_feature_count(self, width: int) -> None:
-        if width > MAX_FEATURES:
-            raise ValueError(
-                f"Method {self.name!r} takes at most {MAX_FEATURES} features, since its memory "
-                f"is cubic in their number. Use the default method. Received {width} features."
-            )
 
     def compute_inference_matrix(self, factor: Factor, batch_matrix: Tensor = None) -> Tensor:
         """Return Algorithm 1's limit: the principal axes by descending variance, signs fixed."""
@@ -115,10 +106,8 @@ class Power(Solver):
         else:
             # Training reuses the last batch's axes, since an SVD is very slow under XLA. The
             # perturbation restores full rank if that batch has collapsed.
-            perturbation = 1e-4 * ops.eye(batch_matrix.shape[0], dtype=batch_matrix.dtype)
-            rotation = compute_polar_factor(
-                _normalize_rows(matmul(batch_matrix, factor.root)) + perturbation
-            )
+            axes = _normalize_rows(matmul(batch_matrix, factor.root))
+            rotation = compute_polar_factor(axes + 1e-4 * ops.eye(axes.shape[0], dtype=axes.dtype))
         matrix = matmul(rotation, factor.inverse)
         is_negative = ops.max(matrix, axis=1) < -ops.min(matrix, axis=1)
         return ops.where(is_negative[:, None], -matrix, matrix)
@@ -126,24 +115,17 @@ class Power(Solver):
     def whiten(self, x: Tensor, batch: BatchStatistics) -> tuple[Tensor, Tensor]:
         shape, dtype = (x.shape[1], x.shape[1]), keras.backend.standardize_dtype(x.dtype)
         start_vectors = keras.random.uniform(shape, -1, 1, dtype, self.seed_generator)
-        shifted = x - batch.mean
+        shifted = zero_masked_rows(x - batch.mean, batch.mask)
         # This second mean is nearly zero, but carries the gradient.
         centered = shifted - sum_over_replicas(ops.sum(shifted, axis=0)) / batch.count
-        covariance = compute_gram_matrix(centered, centered) * (batch.batch_weight / batch.count)
-        if batch.previous_root is not None:
-            covariance = covariance + (1 - batch.batch_weight) * compute_covariance_from_root(
-                batch.previous_root
-            )
-        matrix = _compile_algorithm_1(self.n_iterations, self.is_symmetric)(
-            covariance, start_vectors
-        )
+        centered = zero_masked_rows(centered, batch.mask)
+        covariance = compute_gram_matrix(centered, centered) / batch.count
+        run_algorithm = _compile_algorithm_1(self.n_iterations, self.is_symmetric)
+        matrix = run_algorithm(batch.history.mix_with_previous(covariance), start_vectors)
         return matmul(centered, ops.transpose(matrix)), ops.stop_gradient(matrix)
 
 
 class PowerZca(Power):
     name = "power_zca"
-    is_symmetric = True
-
-    def compute_inference_matrix(self, factor: Factor, batch_matrix: Tensor = None) -> Tensor:
-        """Return the iteration's limit, C^(−1/2)."""
-        return compute_zca_matrix(factor)
+    is_symmetric = has_stable_axes = True
+    compute_inference_matrix = Zca.compute_inference_matrix  # The iteration's limit.
