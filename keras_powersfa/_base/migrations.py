@@ -1,7 +1,6 @@
-"""Converts the stored state of every earlier format to the current one.
+"""Converts the pickled state of every earlier format to the current one.
 
-`docs/architecture.md` lists the formats. Layers import this module, so it must not import
-scikit-learn or MDP.
+`docs/architecture.md` lists the formats.
 
 Format 1 pickles of baselines also refer to `baselines._nodes`, its classes and
 `SlowNode._solve_in_range` by name, so those names cannot change.
@@ -13,9 +12,6 @@ from typing import Any
 import numpy as np
 
 PICKLE_FORMAT = 4
-# `Whitening` has at least six weights in every format. The second is `mean_remainder`.
-_MIN_WHITENING_WEIGHT_COUNT = 6
-_MEAN_REMAINDER_INDEX = 1
 
 
 def is_format_1(state: dict[str, Any]) -> bool:
@@ -54,22 +50,3 @@ def require_known_format(state: dict[str, Any], class_name: str) -> None:
             f"This {class_name} was saved in format {state['format']}, and this "
             f"version reads up to format {PICKLE_FORMAT}. Upgrade keras-powersfa."
         )
-
-
-def migrate_whitening_weights(store: Any, weights: list[Any]) -> Any:
-    """Return a `Whitening` layer's weight `store` with the entries that earlier formats lack.
-
-    Format 2 appended `log_error`, for method "power" only. Format 3 appended `is_calibrated`.
-    A store has no version number, but only in format 3 does its last entry have shape (1,).
-    """
-    values = [store[str(index)] for index in range(len(store.keys()))]
-    if len(values) < _MIN_WHITENING_WEIGHT_COUNT:
-        return store  # Keras reports the mismatch, unless the layer is unbuilt too.
-    if values[-1].shape == (1,):
-        is_calibrated = values.pop()
-    else:
-        # Formats 1 and 2 kept `mean_remainder` at zero unless the layer was calibrated.
-        is_calibrated = np.array([np.any(values[_MEAN_REMAINDER_INDEX])], np.float32)
-    if len(values) == len(weights) - 2 and weights[-2].name == "log_error":
-        values.append(weights[-2].numpy())
-    return {str(index): value for index, value in enumerate([*values, is_calibrated])}

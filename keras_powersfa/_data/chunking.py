@@ -6,6 +6,7 @@ import numpy as np
 
 _MAX_CHUNK_VALUES = 1 << 21
 _MAX_BATCHES_PER_CHUNK = 8
+_TYPICAL_HIDDEN_WIDTH = 256
 
 
 def get_chunk_size(row_size: int, batch_size: int | None = None) -> int:
@@ -19,6 +20,11 @@ def get_chunk_size(row_size: int, batch_size: int | None = None) -> int:
         return max(1, _MAX_CHUNK_VALUES // row_size)
     batch_count = _MAX_CHUNK_VALUES // (_MAX_BATCHES_PER_CHUNK * batch_size * row_size)
     return batch_size * min(max(batch_count, 1), _MAX_BATCHES_PER_CHUNK)
+
+
+def get_inference_chunk_size(row_size: int) -> int:
+    """Return the rows per model call, allowing for hidden layers that are wider than the input."""
+    return get_chunk_size(max(row_size, _TYPICAL_HIDDEN_WIDTH))
 
 
 def iter_index_chunks(count: int, size: int) -> Iterator[np.ndarray]:

@@ -12,11 +12,11 @@ from keras_powersfa._backend.inference import compile_inference
 from keras_powersfa._base.serialization import deserialize_model, serialize_model
 from keras_powersfa._base.transformer import SlowTransformer
 from keras_powersfa._closed_form.moments import Chunks
+from keras_powersfa._data.chunking import get_inference_chunk_size
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
 from keras_powersfa._data.validation import validate_integer
 from keras_powersfa.estimator.diagnostics import warn_about_outliers
-from keras_powersfa.estimator.inference import get_inference_chunk_size
 from keras_powersfa.estimator.models import export
 from keras_powersfa.estimator.preprocessing.bounds import Bounds
 from keras_powersfa.estimator.preprocessing.scaling import Scaling, is_image

@@ -10,14 +10,14 @@ import keras
 import numpy as np
 from sklearn.utils import gen_batches
 
+from keras_powersfa._backend.inference import run_inference
 from keras_powersfa._closed_form.moments import Chunks, Moments, compute_series_moments
-from keras_powersfa._data.chunking import get_chunk_size, sample_indices
+from keras_powersfa._data.chunking import get_chunk_size, get_inference_chunk_size, sample_indices
 from keras_powersfa._data.series.dataset import Series, add_lag_jitter
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
 from keras_powersfa.batches import SeriesBatches
 from keras_powersfa.batches.base import RunBatches
-from keras_powersfa.estimator.inference import get_inference_chunk_size, run_inference
 from keras_powersfa.estimator.preprocessing.bounds import apply_bounds
 from keras_powersfa.estimator.preprocessing.scaling import Scaling
 

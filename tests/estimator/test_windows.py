@@ -8,8 +8,8 @@ from scipy.signal import welch
 from scipy.stats import spearmanr
 
 from keras_powersfa import PowerSFA
+from keras_powersfa._backend.inference import run_inference
 from keras_powersfa.datasets.known import driven_logistic_map
-from keras_powersfa.estimator.inference import run_inference
 from keras_powersfa.estimator.models.window import WindowNetwork
 from keras_powersfa.inspection import input_importance
 

@@ -11,10 +11,10 @@ import numpy as np
 from keras import layers
 
 from keras_powersfa._backend import private
+from keras_powersfa._backend.inference import run_inference
 from keras_powersfa._closed_form.moments import Moments
 from keras_powersfa._closed_form.slowness import compute_whitening_matrix, get_rounding_error
 from keras_powersfa.estimator.datasets import Dataset
-from keras_powersfa.estimator.inference import run_inference
 from keras_powersfa.estimator.models import blocks
 from keras_powersfa.estimator.models.config import Defaults, ModelConfig
 from keras_powersfa.estimator.settings import Settings, require_rank

@@ -4,8 +4,8 @@ import keras
 import numpy as np
 from keras import layers
 
+from keras_powersfa._backend.inference import run_inference
 from keras_powersfa.estimator.branches import Branch
-from keras_powersfa.estimator.inference import run_inference
 from keras_powersfa.estimator.models.blocks import concatenate, flatten, project
 from keras_powersfa.estimator.preprocessing.scaling import Scaling
 from keras_powersfa.layers import BoundedInput, Whitening

@@ -6,9 +6,8 @@ from typing import TypeVar
 import keras
 import numpy as np
 
-from keras_powersfa._data.chunking import get_chunk_size
+from keras_powersfa._data.chunking import get_chunk_size, get_inference_chunk_size
 from keras_powersfa.estimator.datasets import Dataset
-from keras_powersfa.estimator.inference import get_inference_chunk_size
 from keras_powersfa.estimator.models.blocks import make_dense
 from keras_powersfa.estimator.models.config import ModelConfig
 from keras_powersfa.estimator.models.custom import CustomNetwork
