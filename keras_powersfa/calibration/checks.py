@@ -13,7 +13,7 @@ from keras_powersfa._closed_form.moments import Moments
 from keras_powersfa._closed_form.slowness import compute_whitening_matrix
 from keras_powersfa._data.chunking import sample_indices
 from keras_powersfa.batches.reading import Batch, compute_pair_weights
-from keras_powersfa.calibration.probe import Activation, Probe, find_whitening_layers
+from keras_powersfa.calibration.probe import Activation, Probe, are_close, find_whitening_layers
 from keras_powersfa.layers import Whitening
 
 # A feature is misleading if more than this fraction of it comes from such a source.
@@ -52,8 +52,10 @@ def check_model(
         require_convergence(layer)
     if not sample or (probe.time_axis is None and not any(layer.gamma for layer in layers)):
         return
-    runs = [probe.run_model(batch.x)[0] for batch in sample]
+    runs, outputs = zip(*(probe.run_model(batch.x) for batch in sample), strict=True)
     layers = list(runs[0])
+    # The slow features are those of the last layer, unless only an earlier one is a model output.
+    output_layers = [w for w in layers if any(are_close(runs[0][w].outputs, y) for y in outputs[0])]
     for layer in layers:
         activations = [run[layer] for run in runs]
         rows = np.concatenate([activation.get_valid_rows() for activation in activations])
@@ -64,13 +66,14 @@ def check_model(
             _require_variance(layer, rows, sum(len(a.inputs) for a in activations))
         if probe.time_axis is None or any(a.inputs.ndim != 3 for a in activations):
             continue
-        clips = _join_clips(activations, sample)
+        is_feature_layer = layer is (output_layers or layers)[-1]
+        clips = _join_clips(activations, [b.weights if is_feature_layer else None for b in sample])
         if is_trained and activations[0].call_count > 1:
             _require_shared_statistics(layer, clips)
-        if layer is layers[-1] and clips.pair_weights.any():
+        if is_feature_layer and clips.pair_weights.any():
             if is_training_data:
                 _require_shuffled_batches(clips, sample)
-            _require_masked_padding(clips)
+            _require_masked_padding(clips, is_training_data)
             _require_separate_steps(probe, layer, clips, sample)
 
 
@@ -157,11 +160,13 @@ def _require_shuffled_batches(clips: _Clips, sample: list[Batch]) -> None:
             )
 
 
-def _require_masked_padding(clips: _Clips) -> None:
+def _require_masked_padding(clips: _Clips, is_training_data: bool) -> None:
     """Rows in no weighted pair can hold a feature's variance at no cost in the loss."""
     has_weight = np.pad(clips.pair_weights > 0, [(0, 0), (1, 1)])
-    is_paired = (has_weight[:, :-1] | has_weight[:, 1:])[clips.mask].astype(int)
-    if _is_explained_by_groups(clips.values[clips.mask], is_paired, len(clips.mask)):
+    # In `calibrate`, a whole clip of weight 0 is a selection of the data, and not padding.
+    mask = clips.mask & (is_training_data | has_weight.any(axis=1, keepdims=True))
+    is_paired = (has_weight[:, :-1] | has_weight[:, 1:])[mask].astype(int)
+    if _is_explained_by_groups(clips.values[mask], is_paired, mask.any(axis=1).sum()):
         raise ValueError(
             "A feature only tells the steps with a `sample_weight` of 0 from the others, because "
             "those steps still count in the whitening. Mark padding with a mask instead, from "
@@ -174,8 +179,8 @@ def _require_separate_steps(
 ) -> None:
     """If consecutive outputs read the same inputs, they are correlated even for white noise."""
     rng = np.random.default_rng(0)
-    noise = [probe.capture_activation(layer, _shuffle_values(x, rng)) for x, _ in sample]
-    noise_clips = _join_clips(noise, sample)
+    noise = [probe.capture_activation(layer, _shuffle_steps(x, rng)) for x, _ in sample]
+    noise_clips = _join_clips(noise, [batch.weights for batch in sample])
     rows, noise_rows = _center_batches(clips), _center_batches(noise_clips)
     moments = _compute_moments(rows[clips.mask])
     matrix = compute_whitening_matrix(moments, _RESOLUTION)
@@ -198,20 +203,26 @@ def _require_separate_steps(
         )
 
 
-def _shuffle_values(x: Any, rng: np.random.Generator) -> Any:
-    """Shuffle each value among the clips. Smaller inputs, such as a clip's context, are fixed."""
-    size = max(part.size for part in keras.tree.flatten(x))
-    return keras.tree.map_structure(
-        lambda a: rng.permuted(a, axis=0) if a.size == size else a[:1].repeat(len(a), axis=0), x
-    )
+def _shuffle_steps(x: Any, rng: np.random.Generator) -> Any:
+    """Shuffle each time step among the clips. Smaller inputs, such as a context, are fixed."""
+    largest = max((part.ndim, part.size) for part in keras.tree.flatten(x))
+
+    def shuffle_input(part: np.ndarray) -> np.ndarray:
+        if (part.ndim, part.size) != largest:
+            return part[:1].repeat(len(part), axis=0)
+        # The values of one step stay together, since a feature may need them to cancel.
+        indices = np.indices(part.shape[:2])
+        return part[rng.permuted(indices[0], axis=0), *indices[1:]]
+
+    return keras.tree.map_structure(shuffle_input, x)
 
 
-def _join_clips(activations: list[Activation], sample: list[Batch]) -> _Clips:
+def _join_clips(activations: list[Activation], sample_weights: list[Any]) -> _Clips:
     length, parts = min(a.inputs.shape[1] for a in activations), []
-    for index, (activation, batch) in enumerate(zip(activations, sample, strict=True)):
+    for index, (activation, weights) in enumerate(zip(activations, sample_weights, strict=True)):
         values = activation.inputs.astype(np.float64)
         mask = np.ones(values.shape[:2], bool) if activation.mask is None else activation.mask
-        weights = compute_pair_weights(batch.weights, mask)[:, : length - 1]
+        weights = compute_pair_weights(weights, mask)[:, : length - 1]
         values = np.where(mask[..., None], values, 0)[:, :length]
         parts.append((values, mask[:, :length], weights, np.full(len(mask), index)))
     return _Clips(*map(np.concatenate, zip(*parts, strict=True)))

@@ -72,6 +72,11 @@ def _correct_mean(probe: Probe, layer: Whitening, sample: list[Batch]) -> None:
     activations = [probe.capture_activation(layer, batch.x) for batch in sample]
     rows = np.concatenate([a.get_valid_rows() for a in activations], dtype=np.float64)
     features = (rows - layer.mean.numpy()) @ layer.matrix.numpy().T
-    standard_error = np.sqrt(features.var(axis=0).clip(1) / sum(len(a.inputs) for a in activations))
+    variance, count = features.var(axis=0).clip(1), sum(len(a.inputs) for a in activations)
+    # Batches of data in time order differ by more than chance, and then misrepresent its mean.
+    batches = np.split(features, np.cumsum([len(a.get_valid_rows()) for a in activations])[:-1])
+    batch_variance = np.var([batch.mean(axis=0) for batch in batches if len(batch)], axis=0)
+    excess = (batch_variance - variance * len(batches) / count).clip(0)
+    standard_error = np.sqrt(variance / count + excess)
     if (np.abs(features.mean(axis=0)) > _MAX_MEAN_ERROR * standard_error).any():
         layer.mean.assign(rows.mean(axis=0))

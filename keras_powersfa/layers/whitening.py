@@ -47,6 +47,9 @@ class Whitening(keras.layers.Layer):
     rotates the features into order. That rotation then applies in training too, except to the
     training outputs of `"power"`, whose signs are random.
 
+    **When `fit` ends**, a callback runs the model on a sample of the training data. It corrects a
+    stored mean that the last steps left behind, and raises an error if the features are misleading.
+
     The features are on the last axis, and all other axes count as rows. Masked rows count in no
     statistic, and their output is 0. The layer computes and returns float32 under half-precision
     policies and `torch.autocast`.

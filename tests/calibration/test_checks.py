@@ -78,6 +78,59 @@ def test_smoothing_a_slow_signal_and_separate_windows_are_valid():
     assert calibrate(strided, NOISE, time_axis=1).min() > 1.5
 
 
+def test_smoothing_a_difference_of_correlated_channels_is_valid():
+    sources = make_autoregressive(3200, [0.99, 0]).reshape(400, 8, 2)
+    clips = (sources @ [[1, 0], [10, 10]]).astype("float32")
+    inputs = keras.Input((8, 2))
+    smoothed = TIME_MIXERS["moving average"](inputs[..., :1] - inputs[..., 1:])
+    assert calibrate(keras.Model(inputs, Whitening()(smoothed)), clips, time_axis=1)[0] < 0.05
+
+
+def test_context_that_is_wider_than_its_clip_is_valid():
+    inputs = keras.Input((8, 2)), keras.Input((20,))
+    joined = ops.concatenate([inputs[0], layers.RepeatVector(8)(inputs[1][:, :1])], axis=2)
+    context = np.random.default_rng(1).normal(size=(400, 20)).astype("float32")
+    deltas = calibrate(keras.Model(inputs, Whitening()(joined)), [NOISE, context], time_axis=1)
+    np.testing.assert_allclose(deltas, [0, 2, 2], atol=0.2)
+
+
+def test_a_recurrent_head_after_the_features_is_valid():
+    inputs = keras.Input((8, 2))
+    features = Whitening("zca")(inputs)
+    model = keras.Model(inputs, [features, make_dense()(Whitening("zca")(ops.cumsum(features, 1)))])
+    model.compile("adam", [SlownessLoss(time_axis=1), "mse"])
+    history = model.fit(NOISE, [NOISE, NOISE[..., :1]], batch_size=100, verbose=0).history
+    assert np.isfinite(history["loss"]).all()
+
+
+def test_weights_apply_only_to_the_time_steps_of_the_output():
+    model = build_model(
+        (8, 2), lambda: Whitening("zca"), lambda: layers.AveragePooling1D(2), make_dense, Whitening
+    )
+    history = model.fit(
+        NOISE, NOISE[:, :4], sample_weight=np.ones((400, 4)), batch_size=100, verbose=0
+    ).history
+    assert history["loss"][0] == pytest.approx(2, abs=0.3)
+
+
+def test_clip_weights_of_zero_select_clips_in_calibrate():
+    weights = (SLOW[:-3] > 0).astype("float32")
+    deltas = calibrate(
+        build_model((4, 2), Whitening), (TWO_SPEED_CLIPS, weights, weights), time_axis=1
+    )
+    assert deltas[0] < 0.06
+
+
+@pytest.mark.parametrize("shifted_count", [160, 640])
+def test_the_first_batches_of_ordered_data_do_not_replace_the_mean(shifted_count):
+    x = np.random.default_rng(0).normal(size=(6400, 2)).astype("float32")
+    x[:shifted_count] += 4
+    model = keras.Sequential([keras.Input((2,)), Whitening("zca"), layers.Dense(1)])
+    model.compile("adam", "mse")
+    model.fit(x, x[:, :1], batch_size=32, shuffle=False, verbose=0)
+    assert np.abs(model.layers[0].mean.numpy()).max() < 0.2
+
+
 def test_context_that_is_constant_in_a_clip_is_valid():
     inputs = keras.Input((8, 2)), keras.Input((1,))
     joined = ops.concatenate([inputs[0], layers.RepeatVector(8)(inputs[1])], axis=2)
