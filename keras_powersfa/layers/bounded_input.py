@@ -1,5 +1,6 @@
 """The outlier handling of a fitted estimator, as part of its Keras model."""
 
+import math
 from functools import reduce
 from typing import Any
 
@@ -45,6 +46,9 @@ class BoundedInput(keras.layers.Layer):
             self.codes = add_constant("codes", (2, *self.shape))
 
     def call(self, inputs: Any) -> Any:
+        # tf2onnx converts any other `where` to products, through which NaN would pass.
+        replacement = ops.where(ops.equal(self.low, self.high), self.fill.value, math.nan)
+        inputs = ops.where(ops.isnan(inputs), replacement, inputs)
         is_missing = ops.logical_or(
             ops.less(inputs, self.missing_low), ops.greater(inputs, self.missing_high)
         )
@@ -53,9 +57,8 @@ class BoundedInput(keras.layers.Layer):
             matches = [ops.equal(magnitudes, float(code)) for code in STANDARD_CODES]
             matches += [ops.equal(inputs, self.codes[index]) for index in range(2)]
             is_missing = ops.logical_and(is_missing, reduce(ops.logical_or, matches))
-        is_replaced = ops.logical_or(is_missing, ops.equal(self.low, self.high))
         clipped = ops.minimum(ops.maximum(inputs, self.low), self.high)
-        return ops.where(is_replaced, ops.convert_to_tensor(self.fill), clipped)
+        return ops.where(is_missing, ops.convert_to_tensor(self.fill), clipped)
 
     def compute_output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:
         return input_shape
