@@ -43,6 +43,7 @@ def test_one_group_may_hold_nearly_all_weight():
     assert compute_whiteness_error(sfa.transform(X[:251])) < 0.05
 
 
+@pytest.mark.slow
 def test_principal_components_that_are_slow_by_chance_are_reported():
     frames = make_autoregressive(1600, [0.9] * 1600)[100:].reshape(-1, 40, 40)
     with pytest.warns(UserWarning, match="Held-out rows do not confirm"):
