@@ -30,7 +30,11 @@ def time_fit(x, component_count, seed, groups=None, **options):
     return sfa, time.perf_counter() - start
 
 
-def run_phones_benchmark(seed_count):
+def measure_phones_accuracy(sfa):
+    """Fit `sfa` on people 1 to 10, and return the percentage of activities right on the others.
+
+    With None, the features are each window's means and log standard deviations.
+    """
     data = dict(np.load(f"{os.environ['POWERSFA_DATA']}/phones.npz"))
     x, activity, recording = data["sensors_milli"], data["activity"], data["recording"]
     is_training_row = data["person"] <= 10
@@ -38,19 +42,22 @@ def run_phones_benchmark(seed_count):
     ends = np.arange(63, len(x), 16)
     ends = ends[np.isin(activity[ends], range(1, 7)) & (activity[ends - 63] == activity[ends])]
     is_training, labels = is_training_row[ends], activity[ends]
-
-    def compute_accuracy(features):
-        model = LogisticRegression(max_iter=3000).fit(features[is_training], labels[is_training])
-        return 100 * model.score(features[~is_training], labels[~is_training])
-
-    windows = x[ends[:, None] - np.arange(64)] / 1000
-    baseline_features = np.c_[windows.mean(1), np.log(windows.std(1))]
-    print_header("features", "accuracy on people 11 to 14, %", "`fit`, s")
-    print_row("means and log standard deviations", compute_accuracy(baseline_features), "")
-    for seed in range(seed_count):
-        sfa, seconds = time_fit(x[is_training_row], 16, seed, recording[is_training_row], window=64)
+    if sfa is None:
+        windows = x[ends[:, None] - np.arange(64)] / 1000
+        features = np.c_[windows.mean(1), np.log(windows.std(1))]
+    else:
+        sfa.fit(x[is_training_row], groups=recording[is_training_row])
         features = sfa.transform(x, groups=recording)[ends]
-        print_row(f"seed {seed}", compute_accuracy(features), seconds)
+    model = LogisticRegression(max_iter=3000).fit(features[is_training], labels[is_training])
+    return 100 * model.score(features[~is_training], labels[~is_training])
+
+
+def run_phones_benchmark(seed_count):
+    print_header("features", "accuracy on people 11 to 14, %")
+    print_row("means and log standard deviations", measure_phones_accuracy(None))
+    for seed in range(seed_count):
+        sfa = PowerSFA(16, window=64, random_state=seed, verbose=False)
+        print_row(f"seed {seed}", measure_phones_accuracy(sfa))
 
 
 def make_long_box_walk(seed):
