@@ -24,14 +24,15 @@ native: Any = torch if BACKEND == "torch" else ops
 
 
 def transpose(x: Tensor) -> Tensor:
-    return x.T if BACKEND == "torch" else ops.transpose(x)
+    """Transpose a matrix, or each of a stack of matrices."""
+    return tf.linalg.matrix_transpose(x) if BACKEND == "tensorflow" else x.mT
 
 
 def get_identity(matrix: Tensor) -> Tensor:
     """Return the identity matrix of the size and dtype of `matrix`."""
     if BACKEND == "torch":
-        return torch.eye(matrix.shape[0], dtype=matrix.dtype, device=matrix.device)
-    return ops.eye(matrix.shape[0], dtype=matrix.dtype)
+        return torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+    return ops.eye(matrix.shape[-1], dtype=matrix.dtype)
 
 
 def zero_masked_rows(rows: Tensor, mask: Tensor) -> Tensor:
@@ -83,9 +84,19 @@ if BACKEND == "torch":  # The compiler would trace the test product.
     _is_torch_matmul_rounded = torch.compiler.assume_constant_result(lambda: is_matmul_rounded())
 
 
-def compute_gelu(x: Tensor) -> Tensor:
+def compute_gelu(x: Tensor, training: bool | None = None) -> Tensor:
     """Return the exact GELU. TensorFlow and JAX use `erfc`, which is slow and not in ONNX."""
-    return ops.gelu(x, False) if BACKEND == "torch" else x * (1 + ops.erf(x * 0.5**0.5)) / 2
+    if BACKEND == "torch":
+        return ops.gelu(x, False)
+    if BACKEND == "jax" or not training:
+        return x * (ops.erf(x * 0.5**0.5) * 0.5 + 0.5)
+
+    @tf.custom_gradient  # TensorFlow's own gradient makes twice as many passes over `x`.
+    def compute(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        cdf, log_scale = tf.math.erf(x * 0.5**0.5) * 0.5 + 0.5, np.log(2 * np.pi) / 2
+        return x * cdf, lambda upstream: upstream * (cdf + x * tf.exp(x * x * -0.5 - log_scale))
+
+    return compute(x)
 
 
 def cholesky(matrix: Tensor) -> Tensor:
@@ -98,7 +109,7 @@ def cholesky(matrix: Tensor) -> Tensor:
         return root.masked_fill(error_code != 0, float("nan"))
     if BACKEND == "jax":
         return jax.numpy.linalg.cholesky(matrix, symmetrize_input=False)
-    if (size := matrix.shape[0]) <= 32 or not private.is_tensorflow_in_xla():
+    if len(matrix.shape) > 2 or (size := matrix.shape[0]) <= 32 or not private.is_tensorflow_in_xla():
         return tf.linalg.cholesky(matrix)
     half = size // 2
     top_left = cholesky(matrix[:half, :half])
@@ -111,7 +122,7 @@ def cholesky(matrix: Tensor) -> Tensor:
 def invert_triangular(root: Tensor) -> Tensor:
     if BACKEND == "torch":
         return torch.linalg.solve_triangular(root, get_identity(root), upper=False)
-    return ops.solve_triangular(root, get_identity(root), lower=True)
+    return ops.solve_triangular(root, ops.broadcast_to(get_identity(root), root.shape), lower=True)
 
 
 def try_cholesky(matrix: Tensor) -> Tensor:

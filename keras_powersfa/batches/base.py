@@ -112,7 +112,7 @@ class RunBatches(keras.utils.PyDataset):
         self._steps_per_sweep = 1 if self._is_full_batch else -(-ring_size // pairs_per_batch)
         self.steps = self._steps_per_sweep if steps is None else validate_integer("steps", steps)
 
-    def _sample_runs(
+    def sample_runs(
         self, starts: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the row indices of the runs that begin at the ring indices `starts`, and weights.
@@ -198,7 +198,7 @@ class RunBatches(keras.utils.PyDataset):
         if self.batch_size % self.run_length:  # A partial run fills the batch.
             starts = np.append(starts, rng.integers(self._ring_size))
         starts = (starts + int(plan.start_fraction * self._ring_size)) % self._ring_size
-        rows, weights = self._sample_runs(starts, rng)
+        rows, weights = self.sample_runs(starts, rng)
 
         # The last row of a run starts no pair: it gets offset -1 and weight 0.
         offsets = np.ones(self.batch_size, np.float32)

@@ -97,7 +97,7 @@ class GraphBatches(RunBatches):
         quantiles = (rng.permutation(count) + 1 - rng.random(count)) / count
         return np.searchsorted(cumulative, quantiles * cumulative[-1])
 
-    def _sample_runs(
+    def sample_runs(
         self, starts: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         adjacency, cumulative = self.adjacency, self._cumulative_probabilities

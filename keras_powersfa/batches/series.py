@@ -110,7 +110,7 @@ class SeriesBatches(RunBatches):
             **kwargs,
         )
 
-    def _sample_runs(
+    def sample_runs(
         self, starts: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         if self._cumulative_weights is not None:

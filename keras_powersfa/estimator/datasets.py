@@ -18,11 +18,21 @@ from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
 from keras_powersfa.batches import SeriesBatches
 from keras_powersfa.batches.base import RunBatches
+from keras_powersfa.estimator.models.blocks import chain_models
 from keras_powersfa.estimator.preprocessing.bounds import apply_bounds
 from keras_powersfa.estimator.preprocessing.scaling import Scaling
 
 # Encoded rows are cached up to 256 MiB. Beyond that, each batch is encoded when it is drawn.
 _MAX_CACHED_VALUES = 1 << 26
+
+
+def require_finite_outputs(outputs: np.ndarray) -> np.ndarray:
+    if not np.isfinite(outputs).all():
+        raise ValueError(
+            "The network's outputs contain NaN or infinity, so its training has diverged. "
+            "Lower `learning_rate`, and with `network=` check the scale of its input."
+        )
+    return outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +43,14 @@ class Dataset(ABC):
         recordings: The rows.
         scaling: Applied to each row first.
         encoder: Fixed layers that are applied after `scaling`.
+        encoded_rows: The model inputs of all rows, if they are held in memory.
         chunk_size: Rows per model call; by default, as many as `get_chunk_size` allows.
     """
 
     recordings: Recordings
     scaling: Scaling | None = None
     encoder: keras.Model | None = None
+    encoded_rows: np.ndarray | None = None
     chunk_size: int | None = None
 
     @property
@@ -51,7 +63,7 @@ class Dataset(ABC):
         """Map numbers below `row_count` to indices into `recordings`."""
 
     @abstractmethod
-    def make_batches(self, batch_size: int, steps: int, seed: int, **options: Any) -> RunBatches:
+    def make_batches(self, batch_size: int, **options: Any) -> RunBatches:
         """Return a sampler of model inputs, with further `options` of its constructor."""
 
     @abstractmethod
@@ -85,22 +97,17 @@ class Dataset(ABC):
         for inputs in self.iter_inputs(row_indices):
             if model is None:
                 yield inputs.reshape(len(inputs), -1)
-                continue
-            outputs = run_inference(model, inputs)
-            if not np.isfinite(outputs).all():
-                raise ValueError(
-                    "The network's outputs contain NaN or infinity, so its training has diverged. "
-                    "Lower `learning_rate`, and with `network=` check the scale of its input."
-                )
-            yield outputs
+            else:
+                yield require_finite_outputs(run_inference(model, inputs))
 
-    def attach_encoder(self, encoder: keras.Model | None, chunk_size: int) -> Self:
-        """Return the dataset of encoded rows. They are computed once if they fit in memory."""
-        dataset = replace(self, encoder=encoder, chunk_size=chunk_size)
+    def attach_encoder(self, encoder: keras.Model | None, chunk_size: int, copy_count: int = 1) -> Self:
+        """Return the dataset of encoded rows, computed once if `copy_count` such fit in memory."""
         if encoder is None:
-            return dataset
+            return replace(self, chunk_size=chunk_size)
+        encoder = chain_models(self.encoder, encoder)
+        dataset = replace(self, encoder=encoder, encoded_rows=None, chunk_size=chunk_size)
         shape = self.recordings.row_count, encoder.output_shape[1]
-        if math.prod(shape) > _MAX_CACHED_VALUES:
+        if copy_count * math.prod(shape) > _MAX_CACHED_VALUES:
             return dataset
         encoded = np.zeros(shape, np.float32)
         for row_indices in dataset._iter_chunks(None):
@@ -109,6 +116,8 @@ class Dataset(ABC):
             self,
             recordings=Recordings(encoded),
             scaling=None,
+            encoder=None,
+            encoded_rows=encoded,
             chunk_size=get_inference_chunk_size(shape[1]),
         )
 
@@ -146,11 +155,9 @@ class SeriesDataset(Dataset):
     def select_pairs(self, pairs: PairIndex) -> Self:
         return replace(self, pairs=pairs)
 
-    def make_batches(self, batch_size: int, steps: int, seed: int, **options: Any) -> SeriesBatches:
+    def make_batches(self, batch_size: int, **options: Any) -> SeriesBatches:
         series = Series(self.recordings, self.pairs)
-        return SeriesBatches(
-            series, batch_size, steps=steps, seed=seed, transform=self.preprocess, **options
-        )
+        return SeriesBatches(series, batch_size, seed=0, transform=self.preprocess, **options)
 
     def compute_moments(self, model: keras.Model) -> Moments:
         return compute_series_moments(self.iter_outputs(model), self.pairs)

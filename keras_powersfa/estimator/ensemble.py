@@ -1,48 +1,53 @@
 """One network per fold, and the features that a readout of all of them computes."""
 
+import os
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import keras
 import numpy as np
-from tqdm import tqdm
 
-from keras_powersfa._closed_form.moments import Chunks, Moments, compute_series_moments
+from keras_powersfa._closed_form.moments import Chunks, Moments, compute_series_moments, merge_moments
+from keras_powersfa._closed_form.slowness import compute_feature_deltas
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa.estimator.branches import Branch, HeldOutPart, iter_features
 from keras_powersfa.estimator.datasets import SeriesDataset
 from keras_powersfa.estimator.linear import LinearSolver
+from keras_powersfa.estimator.models.blocks import build_linear_model, chain_models
 from keras_powersfa.estimator.models.config import ModelConfig
 from keras_powersfa.estimator.models.network import Network, encode_dataset
+from keras_powersfa.estimator.models.products import build_product_model
 from keras_powersfa.estimator.selection.folds import Fold
 from keras_powersfa.estimator.selection.gain import has_gain, measure_gain
-from keras_powersfa.estimator.selection.readout import (
-    MemberStatistics,
-    Readout,
-    select_readout,
-)
+from keras_powersfa.estimator.selection.readout import MemberStatistics, Readout, select_readout
 from keras_powersfa.estimator.settings import Settings
-from keras_powersfa.estimator.training.monitors import SeriesMonitor
-from keras_powersfa.estimator.training.schedule import AdaptiveSchedule, TrainingResult
-from keras_powersfa.estimator.training.trainer import open_progress_bar, train_network
+from keras_powersfa.estimator.training.schedule import TrainingResult
+from keras_powersfa.estimator.training.trainer import train_networks
 
+# Each round of products can double the order of the harmonics. It must lower the mean held-out
+# log Δ by this much.
+_MAX_PRODUCT_ROUNDS, _MIN_PRODUCT_GAIN = int(os.environ.get("PR", 6)), 0.01
 # Rows on which the members are aligned.
 _ALIGNMENT_ROWS = 16_384
 
 
 class Member(NamedTuple):
-    """A trained network, its fold, and the whole dataset encoded for its backbone."""
+    """The units `backbone(encoder(x))` of scaled rows x, which were fitted on one fold.
 
-    config: ModelConfig
-    network: Network
+    Attributes:
+        encoded: The whole dataset of the backbone's inputs.
+    """
+
+    encoder: keras.Model | None
+    backbone: keras.Model
     fold: Fold
     encoded: SeriesDataset
 
-    def compute_statistics(self) -> MemberStatistics:
-        iter_units = partial(self.encoded.iter_outputs, self.network.backbone)
-        readout, linear_count = self.network.get_readout_matrix(), self.config.layout.linear_count
+    def compute_statistics(self, readout: np.ndarray, linear_count: int) -> MemberStatistics:
+        iter_units = partial(self.encoded.iter_outputs, self.backbone)
         return _compute_statistics(self.encoded, self.fold, iter_units, readout, linear_count)
 
 
@@ -54,93 +59,89 @@ class Ensemble(NamedTuple):
         """Return the branches whose sum is the mean of the members' features."""
         features = self.readout.features / len(self.members)
         return [
-            Branch(
-                member.config.encoder, member.network.backbone, features @ matrix, member.encoded
-            )
+            Branch(member.encoder, member.backbone, features @ matrix, member.encoded)
             for member, matrix in zip(self.members, self.readout.alignment.matrices, strict=True)
         ]
 
-    def build_held_out_groups(self, dataset: SeriesDataset) -> list[list[HeldOutPart]]:
-        """Assign each pair of `dataset` to the member that has not trained on it."""
-        refits, alignment = self.readout.refit_without_groups(), self.readout.alignment
+    def build_held_out_groups(self, inputs: list[SeriesDataset]) -> list[list[HeldOutPart]]:
+        """Assign each pair to the member that has not trained on it, given each one's `inputs`."""
+        refits = self.readout.refits
         groups: list[list[HeldOutPart]] = [[] for _ in refits]
-        for member, aligned, mean in zip(self.members, *alignment, strict=True):
-            # Only windows differ from `member.encoded`, by their jitter, and they have no encoder.
-            inputs = member.encoded
-            if dataset.recordings.window > 1:
-                inputs = encode_dataset(dataset, member.config)
+        for member, dataset, aligned, mean in zip(
+            self.members, inputs, *self.readout.alignment, strict=True
+        ):
             # Jitter moves the start of a pair, not its end.
             shift = member.encoded.pairs.lag - dataset.pairs.lag
             for group, refit, blocks in zip(groups, refits, member.fold.groups, strict=True):
-                branch = Branch(None, member.network.backbone, refit @ aligned, inputs)
+                branch = Branch(None, member.backbone, refit @ aligned, dataset)
                 pairs = dataset.pairs.filter_by_start_index(blocks + shift, inside=True)
                 group.append(HeldOutPart(branch, branch.matrix @ mean, pairs))
         return groups
+
+    def add_products(self, min_count: int) -> "Ensemble":
+        """Extend the features by their products, for as long as held-out pairs confirm a gain."""
+        ensemble, count = self, self.readout.count
+        for _ in range(_MAX_PRODUCT_ROUNDS if count > 1 else 0):
+            members, width = ensemble._build_product_members(), len(ensemble.readout.groups[0].mean)
+            outputs = np.eye(width, members[0].backbone.output_shape[1])
+            statistics = [member.compute_statistics(outputs, width) for member in members]
+            readout = select_readout(statistics, count, min_count)
+            if os.environ.get("DBG"): print("products", (readout.score - ensemble.readout.score) / count)
+            if readout.score > ensemble.readout.score - _MIN_PRODUCT_GAIN * count:
+                break
+            ensemble = Ensemble(members, readout)
+        return ensemble
+
+    def _build_product_members(self) -> list[Member]:
+        """Return members whose encoders end in the aligned outputs, and whose units are products."""
+        features, members = self.readout.features, []
+        deltas = compute_feature_deltas(merge_moments(self.readout.groups).project(features))
+        for member, matrix, mean in zip(self.members, *self.readout.alignment, strict=True):
+            alignment = build_linear_model(mean.shape, matrix, -matrix @ mean)
+            outputs, dataset = chain_models(member.backbone, alignment), member.encoded
+            encoded = dataset.attach_encoder(outputs, dataset.get_chunk_size(), len(self.members))
+            chunks = encoded.select_pairs(member.fold.training).iter_inputs()
+            products = build_product_model(features, deltas, chunks)
+            members.append(Member(chain_models(member.encoder, outputs), products, member.fold, encoded))
+        return members
 
 
 def fit_ensemble(
     dataset: SeriesDataset,
     folds: list[Fold],
-    configs: Iterable[ModelConfig],
+    configs: list[ModelConfig],
     linear: LinearSolver | None,
     settings: Settings,
 ) -> tuple[Ensemble | None, TrainingResult]:
-    """Train a network per fold, and return no ensemble unless it improves on `linear`.
-
-    That is checked after the first network too, so that a linear result usually costs only one.
-    """
-    members, statistics, linear_statistics = list[Member](), [], []
-    count, window = settings.candidate_count, dataset.recordings.window
-    with open_progress_bar(settings) as progress:
-        for member, training in _iter_members(dataset, folds, configs, settings, progress):
-            members.append(member)
-            statistics.append(member.compute_statistics())
-            is_final = len(members) == len(folds)
-            if is_final or (linear is not None and len(members) == 1):
-                readout = select_readout(statistics, count, settings.component_count)
-            if linear is None:
-                continue
-            linear_statistics.append(
-                _compute_linear_statistics(dataset, member.fold, linear, count)
-            )
-            if is_final or len(members) == 1:
-                matrices = [part.trained_readout for part in linear_statistics]
-                baseline = Readout(linear_statistics, matrices, count)
-                gain = measure_gain(readout.validate_features(), baseline.validate_features())
-                held_out_count = sum(m.fold.validation.pair_count for m in members) / window
-                output_count = member.config.training.output_count
-                if not has_gain(gain, output_count / held_out_count, is_final=is_final):
-                    return None, training
+    """Train a network per fold, and return no ensemble unless it improves on `linear`."""
+    rng, count = random.Random(settings.seed), settings.candidate_count
+    encoded = {id(config): config for config in configs}
+    encoded = {key: encode_dataset(dataset, config) for key, config in encoded.items()}
+    networks = [Network(config, rng) for config in configs]
+    members = [
+        Member(config.encoder, network.backbone, fold, encoded[id(config)])
+        for config, network, fold in zip(configs, networks, folds, strict=True)
+    ]
+    training = train_networks(
+        networks,
+        configs[0],
+        [member.encoded.select_pairs(member.fold.training) for member in members],
+        [member.encoded.select_pairs(member.fold.validation) for member in members],
+        settings,
+    )
+    statistics = [
+        member.compute_statistics(network.get_readout_matrix(), config.layout.linear_count)
+        for member, network, config in zip(members, networks, configs, strict=True)
+    ]
+    readout = select_readout(statistics, count, settings.component_count)
+    if linear is not None:
+        parts = [_compute_linear_statistics(dataset, fold, linear, count) for fold in folds]
+        baseline = Readout(parts, [part.trained_readout for part in parts], count)
+        gain = measure_gain(readout.validate_features(), baseline.validate_features())
+        held_out_count = sum(f.validation.pair_count for f in folds) / dataset.recordings.window
+        if not has_gain(gain, configs[0].training.output_count / held_out_count):
+            return None, training
     return Ensemble(members, readout), training
-
-
-def _iter_members(
-    dataset: SeriesDataset,
-    folds: list[Fold],
-    configs: Iterable[ModelConfig],
-    settings: Settings,
-    progress: tqdm,
-) -> Iterator[tuple[Member, TrainingResult]]:
-    """Train a network per fold. The first one's validation pairs set the schedule of all."""
-    rng, previous = random.Random(settings.seed), None
-    # A sampler returns a short series whole, which would compile a step for each fold's size.
-    max_batch_size = min(fold.training.row_count for fold in folds) - (len(folds) > 1)
-    for fold, config in zip(folds, configs, strict=True):
-        if previous is None or previous.config is not config:
-            encoded = encode_dataset(dataset, config)
-        network, training_set = Network(config, rng), encoded.select_pairs(fold.training)
-        training = config.training._replace(
-            batch_size=min(config.training.batch_size, max_batch_size)
-        )
-        if previous is None:
-            monitor = SeriesMonitor(training_set, encoded.select_pairs(fold.validation))
-            adaptive = AdaptiveSchedule(monitor, training.learning_rate, settings, len(folds))
-        schedule = adaptive if previous is None else adaptive.get_replay()
-        train_network(
-            network, config._replace(training=training), training_set, schedule, settings, progress
-        )
-        previous = Member(config, network, fold, encoded)
-        yield previous, adaptive.get_result()
 
 
 def _compute_linear_statistics(

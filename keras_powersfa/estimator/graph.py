@@ -42,9 +42,7 @@ from keras_powersfa.estimator.preprocessing.scaling import (
     scale_uniformly,
 )
 from keras_powersfa.estimator.settings import require_rank
-from keras_powersfa.estimator.training.monitors import GraphMonitor
-from keras_powersfa.estimator.training.schedule import AdaptiveSchedule
-from keras_powersfa.estimator.training.trainer import open_progress_bar, train_network
+from keras_powersfa.estimator.training.trainer import train_networks
 from keras_powersfa.losses import SlownessLoss
 
 # Up to this many nodes, a readout of the untrained default network can give each any value.
@@ -152,19 +150,12 @@ class GraphPowerSFA(NetworkTransformer):
             config = configure_graph_mlp(dataset, settings)
         else:
             config = configure_custom_network(dataset, settings, SlownessLoss)
-        network, encoded = (
-            Network(config, random.Random(settings.seed)),
-            encode_dataset(dataset, config),
-        )
+        network = Network(config, random.Random(settings.seed))
+        encoded = encode_dataset(dataset, config)
         training = None
         with limit_blas_threads():
             if self.network is not None or dataset.row_count > _MAX_UNTRAINED_NODES:
-                schedule = AdaptiveSchedule(
-                    GraphMonitor(encoded), config.training.learning_rate, settings
-                )
-                with open_progress_bar(settings) as progress:
-                    train_network(network, config, encoded, schedule, settings, progress)
-                training = schedule.get_result()
+                training = train_networks([network], config, [encoded], [], settings)
             moments = encoded.compute_moments(network.backbone)
         deltas, readout = solve_readout_sfa(moments)
         require_rank(len(readout), settings)

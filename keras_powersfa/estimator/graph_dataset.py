@@ -12,9 +12,6 @@ from keras_powersfa._data.adjacency import Graph
 from keras_powersfa.batches import GraphBatches
 from keras_powersfa.estimator.datasets import Dataset
 
-# A graph with a higher mean degree is sampled even if it fits in one batch.
-_MAX_FULL_BATCH_DEGREE = 32
-
 
 @dataclass(frozen=True, kw_only=True)
 class GraphDataset(Dataset):
@@ -34,18 +31,15 @@ class GraphDataset(Dataset):
     def get_row_indices(self, ordinals: np.ndarray) -> np.ndarray:
         return ordinals
 
-    def make_batches(self, batch_size: int, steps: int, seed: int, **options: Any) -> GraphBatches:
-        if self.adjacency.nnz > _MAX_FULL_BATCH_DEGREE * self.row_count:
-            batch_size = min(batch_size, self.row_count - 1)
-        # Muon is invariant to the scale of the loss, but float32 could overflow.
+    def make_batches(self, batch_size: int, **options: Any) -> GraphBatches:
+        # The scale of the weights does not matter, but float32 could overflow.
         graph = Graph(self.recordings, self.adjacency / self.adjacency.data.max())
         return GraphBatches(
             graph,
             None,
             batch_size,
             normalize_degrees=self.node_weights is not None,
-            steps=steps,
-            seed=seed,
+            seed=0,
             transform=self.preprocess,
             **options,
         )

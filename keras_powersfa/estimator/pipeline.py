@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from keras_powersfa.estimator.linear import LinearSolver
 from keras_powersfa.estimator.models.blocks import build_state_model
 from keras_powersfa.estimator.models.config import ModelConfig
 from keras_powersfa.estimator.models.custom import configure_custom_network
-from keras_powersfa.estimator.models.mlp import configure_narrow_mlp, configure_wide_mlp
+from keras_powersfa.estimator.models.mlp import Mlp, configure_narrow_mlp, configure_wide_mlps
 from keras_powersfa.estimator.models.network import encode_dataset
 from keras_powersfa.estimator.models.window import configure_window_network
 from keras_powersfa.estimator.preprocessing.scaling import is_image
@@ -118,19 +117,22 @@ class _SeriesFit:
         baseline = self._linear if len(linear.combination) == self._count else None
         for count in self._get_candidate_counts(_get_max_feature_count(folds)):
             settings = replace(self._settings, candidate_count=count)
-            configs = self._iter_configs(folds, settings)
+            configs = self._configure_networks(folds, settings)
             ensemble, training = fit_ensemble(self._jittered, folds, configs, baseline, settings)
             if ensemble is None:
                 return linear, training
+            # The window network is restricted so that it learns few functions of one source.
+            if isinstance(configs[0].architecture, Mlp) and not self._is_distinct:
+                ensemble = ensemble.add_products(self._count)
             branches = ensemble.build_branches()
             require_rank(len(branches[0].matrix), settings)
             if len(combination := self._combine_candidates(branches)) == self._count:
                 break
         assert ensemble is not None
-        if self._dataset.recordings.window > 1:  # Windows have no encoder.
-            dataset = encode_dataset(self._dataset, ensemble.members[0].config)
+        if self._dataset.recordings.window > 1:  # Remove the jitter. Windows have no encoder.
+            dataset = encode_dataset(self._dataset, configs[0])
             branches = [replace(branch, dataset=dataset) for branch in branches]
-        groups = ensemble.build_held_out_groups(self._dataset)
+        groups = ensemble.build_held_out_groups([branch.dataset for branch in branches])
         return Selection(branches, combination, groups), training
 
     def _get_candidate_counts(self, max_count: int) -> list[int]:
@@ -183,20 +185,19 @@ class _SeriesFit:
                 return folds
         return []
 
-    def _iter_configs(self, folds: list[Fold], settings: Settings) -> Iterator[ModelConfig]:
-        """Yield a configuration per fold, computing each only when it is needed."""
-        dataset, linear = self._jittered, self._linear
+    def _configure_networks(self, folds: list[Fold], settings: Settings) -> list[ModelConfig]:
+        """Return a configuration per fold, all with variables of the same shapes."""
+        dataset, linear, count = self._jittered, self._linear, settings.candidate_count
         if settings.network is not None:
-            units = (linear.solve_sfa(settings.candidate_count, f.training).matrix for f in folds)
-            return (configure_custom_network(dataset, settings, LogSlownessLoss, u) for u in units)
+            matrices = [linear.solve_sfa(count, fold.training).matrix for fold in folds]
+            units = [np.eye(max(map(len, matrices)), len(matrix)) @ matrix for matrix in matrices]
+            return [configure_custom_network(dataset, settings, LogSlownessLoss, u) for u in units]
         if dataset.recordings.window > 1:
-            config = configure_window_network(dataset.recordings.row_shape, settings)
-        elif self._is_narrow_table:
-            config = configure_narrow_mlp(dataset, settings, linear)
-        else:
-            trainings = (dataset.select_pairs(fold.training) for fold in folds)
-            return (configure_wide_mlp(training, settings, linear) for training in trainings)
-        return repeat(config, len(folds))
+            return [configure_window_network(dataset.recordings.row_shape, settings)] * len(folds)
+        if self._is_narrow_table:
+            return [configure_narrow_mlp(dataset, settings, linear)] * len(folds)
+        trainings = [dataset.select_pairs(fold.training) for fold in folds]
+        return configure_wide_mlps(trainings, settings, linear)
 
     def _find_states(self) -> Branch | None:
         if self._options.is_linear_only or not self._has_exact_linear_features:

@@ -102,12 +102,12 @@ def _select_states(moments: Moments, count: int) -> np.ndarray:
     bases = identity[:count], identity[is_used]
     before, after = (solve_readout_sfa(moments.project(basis))[0][:count] for basis in bases)
     gains = np.log(np.maximum(before, MIN_DELTA) / np.maximum(after[: len(before)], MIN_DELTA))
-    return bases[has_gain(Gain(gains, np.zeros_like(gains)), 0, is_final=True)]
+    return bases[has_gain(Gain(gains, np.zeros_like(gains)), 0)]
 
 
 def _compute_components(dataset: SeriesDataset, branches: list[Branch]) -> np.ndarray | None:
     """Return the weights in the input's units, or None unless the features are linear."""
-    if any(branch.model is not None for branch in branches):
+    if any(branch.model or branch.encoder for branch in branches):
         return None
     assert dataset.scaling is not None
     factor, is_ignored = dataset.scaling.factor, dataset.recordings.unwindowed.ignored_columns

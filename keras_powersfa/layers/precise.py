@@ -29,5 +29,5 @@ class PreciseDense(keras.layers.Dense):
         outputs = matmul(inputs, ops.convert_to_tensor(self.kernel), is_exportable=not training)
         outputs = outputs if self.bias is None else ops.add(outputs, self.bias)
         if self.activation is keras.activations.gelu:
-            return compute_gelu(outputs)
+            return compute_gelu(outputs, training)
         return self.activation(outputs)

@@ -31,7 +31,7 @@ from keras_powersfa.solvers.triangular import compute_symmetrized_gram, multiply
 
 # Ridges in units of the dtype's epsilon. The preconditioner's must exceed any rounding error; the
 # refinement's only has to keep an almost white covariance positive definite.
-_PRECONDITIONER_RIDGE = 400
+PRECONDITIONER_RIDGE = 400
 _REFINEMENT_RIDGE = 8
 _RIDGE_PER_EIGENVALUE = 16
 # The refinement ridge is proportional to a feature's variance plus this floor. Without it, the
@@ -134,18 +134,18 @@ def factorize(covariance: Tensor, *, preconditioner_ridge: Tensor = None) -> tup
     Constant features get a ridge of 1, so that they are not rescaled.
 
     Args:
-        covariance: Must be near unit scale unless `preconditioner_ridge` is given.
+        covariance: A matrix or a stack of them, near unit scale unless `preconditioner_ridge` is given.
         preconditioner_ridge: Replaces `_REFINEMENT_RIDGE`, and disables the variance floor.
     """
     identity = get_identity(covariance)
-    variance = native.sum(covariance * identity, axis=1)[:, None]
+    variance = native.sum(covariance * identity, axis=-1)[..., None]
     if preconditioner_ridge is None:
         base_ridge, variance_floor = _REFINEMENT_RIDGE, _REFINEMENT_VARIANCE_FLOOR
     else:
         base_ridge, variance_floor = preconditioner_ridge, _MAX_CONSTANT_VARIANCE
     floored_variance = variance + variance_floor
     scale = native.rsqrt(floored_variance)
-    eigenvalue_bound = native.max(scale * matmul(native.abs(covariance), scale))
+    eigenvalue_bound = native.amax(scale * matmul(native.abs(covariance), scale), -2)[..., None]
     relative_ridge = base_ridge + _RIDGE_PER_EIGENVALUE * eigenvalue_bound
     ridge = get_epsilon(covariance) * relative_ridge * floored_variance
     ridge = native.where(variance > _MAX_CONSTANT_VARIANCE, ridge, 1.0)
@@ -200,7 +200,7 @@ def _center_rows(x: Tensor, mask: Tensor, count: Tensor) -> tuple[Tensor, Tensor
 
 def _precondition(centered: Tensor, covariance: Tensor, count: Tensor) -> tuple[Factor, Tensor]:
     """Return an approximate factor of `covariance`, and the scatter of the rows that it whitens."""
-    ridge = _PRECONDITIONER_RIDGE * native.clip(count / _MAX_ACCURATE_ROW_COUNT, 1.0, math.inf)
+    ridge = PRECONDITIONER_RIDGE * native.clip(count / _MAX_ACCURATE_ROW_COUNT, 1.0, math.inf)
     factor, _ = factorize(covariance, preconditioner_ridge=ridge)
     rows = multiply_triangular(centered, transpose(factor.inverse), is_lower=False)
     return factor, compute_symmetrized_gram(rows, rows)

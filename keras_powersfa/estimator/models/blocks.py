@@ -76,6 +76,17 @@ def build_linear_units(
     return [project(name, flatten(x), matrix, bias)] if len(matrix) else []
 
 
+def chain_models(*models: keras.Model | None) -> keras.Model:
+    """Return the model that applies `models` in turn, skipping None."""
+    first, *others = filter(None, models)
+    if not others:
+        return first
+    inputs = outputs = keras.Input(first.input_shape[1:], dtype="float32")
+    for model in (first, *others):
+        outputs = model(outputs)
+    return keras.Model(inputs, outputs)
+
+
 def build_state_model(
     row_shape: tuple[int, ...], matrix: np.ndarray, bias: np.ndarray
 ) -> keras.Model:
@@ -84,6 +95,8 @@ def build_state_model(
     return keras.Model(inputs, layers.Activation("sigmoid", dtype="float32")(logits))
 
 
-def build_linear_model(row_shape: tuple[int, ...], matrix: np.ndarray) -> keras.Model:
+def build_linear_model(
+    row_shape: tuple[int, ...], matrix: np.ndarray, bias: np.ndarray | float = 0.0
+) -> keras.Model:
     inputs = keras.Input(row_shape, dtype="float32")
-    return keras.Model(inputs, project("linear", flatten(inputs), matrix))
+    return keras.Model(inputs, project("linear", flatten(inputs), matrix, bias))

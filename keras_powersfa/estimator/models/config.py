@@ -1,5 +1,6 @@
 """Describes a network and how to train it."""
 
+import os
 import random
 from collections.abc import Hashable
 from typing import NamedTuple, Protocol
@@ -14,6 +15,8 @@ from keras_powersfa.losses import LogSlownessLoss, PenalizedSlownessLoss
 # A batch has to estimate the covariance of all outputs.
 _DEFAULT_ROWS_PER_OUTPUT, _MIN_ROWS_PER_OUTPUT = 12, 8
 _UNITS_PER_OUTPUT = 3
+# A batch consists of whole runs of up to this many rows.
+_RUN_LENGTH = 4
 
 
 class Architecture(Protocol):
@@ -40,6 +43,7 @@ class TrainingConfig(NamedTuple):
     weight_decay: float | None
     initial_gain: float
     loss: type[keras.losses.Loss]
+    steps_per_epoch: int
 
     @property
     def whitens_batches(self) -> bool:
@@ -77,6 +81,7 @@ class Defaults(NamedTuple):
     initial_gain: float = 1.0
     min_width: int = 64
     loss: type[keras.losses.Loss] = LogSlownessLoss
+    steps_per_epoch: int = int(os.environ.get("SPE", 32))
 
     def configure_training(self, settings: Settings) -> TrainingConfig:
         """Combine these defaults with the parameters that the user has set."""
@@ -84,7 +89,7 @@ class Defaults(NamedTuple):
         output_count = count + max(self.spare_output_count, count // 4)
         loss, initial_gain = self.loss, self.initial_gain
         if batch_size is None:
-            batch_size = max(self.batch_size, _DEFAULT_ROWS_PER_OUTPUT * output_count)
+            batch_size = max(int(os.environ.get("BS", self.batch_size)), _DEFAULT_ROWS_PER_OUTPUT * output_count)
         elif batch_size < MIN_UNBIASED_ROWS_PER_FEATURE * count:
             # In larger batches, whitening fewer spare outputs does as well.
             loss, initial_gain = PenalizedSlownessLoss, 1.0
@@ -92,11 +97,12 @@ class Defaults(NamedTuple):
             output_count = min(output_count, max(count, batch_size // _MIN_ROWS_PER_OUTPUT))
         return TrainingConfig(
             output_count=output_count,
-            batch_size=batch_size,
-            learning_rate=settings.learning_rate or self.learning_rate,
-            weight_decay=self.weight_decay,
+            batch_size=batch_size - batch_size % _RUN_LENGTH,
+            learning_rate=settings.learning_rate or self.learning_rate * float(os.environ.get("LR", 1)),
+            weight_decay=self.weight_decay and self.weight_decay * float(os.environ.get("WD", 1)),
             initial_gain=initial_gain,
             loss=loss,
+            steps_per_epoch=self.steps_per_epoch,
         )
 
     def get_min_width(self, training: TrainingConfig) -> int:

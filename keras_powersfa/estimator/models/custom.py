@@ -20,7 +20,7 @@ from keras_powersfa.estimator.models.config import Defaults, ModelConfig
 from keras_powersfa.estimator.settings import Settings, require_rank
 
 # No weight decay, which would erase pretrained weights.
-_DEFAULTS = Defaults(8, 512, 0.002, None)
+_DEFAULTS = Defaults(8, 512, 0.002, None, steps_per_epoch=100)
 # A wider last layer gets a trained bottleneck, since the closed-form readout takes cubic time.
 _MAX_READOUT_INPUTS = 512
 _NO_LINEAR_UNITS = np.zeros((0, 0))

@@ -105,28 +105,27 @@ def configure_narrow_mlp(
     # Scott's kernel bandwidth is the finest detail that this many rows resolve.
     frequency = _FREQUENCY_PER_BANDWIDTH * dataset.row_count ** (1 / (linear.rank + 4))
     max_frequency = frequency if frequency > _MIN_FREQUENCY else None
-    return _configure_mlp(
-        dataset, inputs, Encoding(units, []), settings, _NARROW_DEFAULTS, max_frequency
+    (config,) = _configure_mlps(
+        dataset, inputs, [Encoding(units, [])], settings, _NARROW_DEFAULTS, max_frequency
     )
+    return config
 
 
-def configure_wide_mlp(
-    dataset: SeriesDataset,
-    settings: Settings,
-    linear: LinearSolver,
-) -> ModelConfig:
-    """Fit the encoder on `dataset`, which must not include validation pairs."""
-    row_shape, count = dataset.recordings.row_shape, settings.candidate_count
-    inputs = keras.Input(row_shape, dtype="float32")
-    if is_image(row_shape):
-        encoding = encode_images(inputs, dataset, count)
-    else:
-        encoding = encode_table(inputs, dataset, count, compute_column_weights(dataset))
-    matrix = linear.solve_sfa(max(count, _LINEAR_FEATURE_COUNT), dataset.pairs).matrix
-    units = blocks.build_linear_units("linear", inputs, matrix) + encoding.linear
-    return _configure_mlp(
-        dataset, inputs, encoding._replace(linear=units), settings, _WIDE_DEFAULTS
-    )
+def configure_wide_mlps(
+    datasets: list[SeriesDataset], settings: Settings, linear: LinearSolver
+) -> list[ModelConfig]:
+    """Fit an encoder on each of `datasets`, which must not include validation pairs."""
+    row_shape, count = datasets[0].recordings.row_shape, settings.candidate_count
+    inputs, encodings = keras.Input(row_shape, dtype="float32"), []
+    for dataset in datasets:
+        if is_image(row_shape):
+            encoding = encode_images(inputs, dataset, count)
+        else:
+            encoding = encode_table(inputs, dataset, count, compute_column_weights(dataset))
+        matrix = linear.solve_sfa(max(count, _LINEAR_FEATURE_COUNT), dataset.pairs).matrix
+        units = blocks.build_linear_units("linear", inputs, matrix) + encoding.linear
+        encodings.append(encoding._replace(linear=units))
+    return _configure_mlps(datasets[0], inputs, encodings, settings, _WIDE_DEFAULTS)
 
 
 def configure_graph_mlp(dataset: GraphDataset, settings: Settings) -> ModelConfig:
@@ -134,28 +133,30 @@ def configure_graph_mlp(dataset: GraphDataset, settings: Settings) -> ModelConfi
     inputs = keras.Input(row_shape, dtype="float32")
     encode = encode_images if is_image(row_shape) else encode_table
     encoding = encode(inputs, dataset, settings.candidate_count)
-    return _configure_mlp(dataset, inputs, encoding, settings, _GRAPH_DEFAULTS)
+    return _configure_mlps(dataset, inputs, [encoding], settings, _GRAPH_DEFAULTS)[0]
 
 
-def _configure_mlp(
+def _configure_mlps(
     dataset: Dataset,
     inputs: KerasTensor,
-    encoding: Encoding,
+    encodings: list[Encoding],
     settings: Settings,
     defaults: Defaults,
     max_frequency: float | None = None,
-) -> ModelConfig:
-    if not encoding.linear:
+) -> list[ModelConfig]:
+    """Return configurations of one architecture. Encodings of lower rank are padded with zeros."""
+    if not all(encoding.linear for encoding in encodings):
         raise ValueError("All rows of the data are the same: its rank is 0.")
-    layout = blocks.UnitLayout(blocks.count_units(encoding.linear))
-    encoded = layout.concatenate(linear=encoding.linear, nonlinear=encoding.nonlinear)
-    input_count, training = encoded.shape[1], defaults.configure_training(settings)
+    input_count = max(blocks.count_units(e.linear + e.nonlinear) for e in encodings)
+    training = defaults.configure_training(settings)
     if dataset.row_count > _MAX_ROWS_PER_INPUT * input_count and training.weight_decay:
         training = training._replace(weight_decay=_REDUCED_DECAY_FRACTION * training.weight_decay)
     width = max(defaults.get_min_width(training), min(input_count, _MAX_INPUT_WIDTH))
-    return ModelConfig(
-        encoder=keras.Model(inputs, encoded),
-        architecture=Mlp(input_count, width, training.initial_gain, max_frequency),
-        layout=layout,
-        training=training,
-    )
+    architecture, configs = Mlp(input_count, width, training.initial_gain, max_frequency), []
+    for encoding in encodings:
+        layout = blocks.UnitLayout(blocks.count_units(encoding.linear))
+        encoded = layout.concatenate(linear=encoding.linear, nonlinear=encoding.nonlinear)
+        if padding := input_count - encoded.shape[1]:
+            encoded = keras.ops.pad(encoded, [(0, 0), (0, padding)])
+        configs.append(ModelConfig(keras.Model(inputs, encoded), architecture, layout, training))
+    return configs

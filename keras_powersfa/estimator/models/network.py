@@ -1,4 +1,4 @@
-"""The model that is trained: a backbone, a linear readout and the whitening."""
+"""The model that is trained: a backbone and a linear readout."""
 
 import random
 from typing import TypeVar
@@ -11,7 +11,6 @@ from keras_powersfa.estimator.datasets import Dataset
 from keras_powersfa.estimator.models.blocks import make_dense
 from keras_powersfa.estimator.models.config import ModelConfig
 from keras_powersfa.estimator.models.custom import CustomNetwork
-from keras_powersfa.layers import Whitening
 
 DatasetType = TypeVar("DatasetType", bound=Dataset)
 
@@ -21,8 +20,7 @@ class Network:
 
     Attributes:
         backbone: Maps encoded rows to hidden units.
-        unwhitened_model: The backbone and the readout.
-        model: The backbone, the readout and, unless batches are too small for it, the whitening.
+        model: The backbone and the readout.
     """
 
     def __init__(self, config: ModelConfig, rng: random.Random) -> None:
@@ -35,11 +33,7 @@ class Network:
             gain=config.training.initial_gain,
         )
         inputs = keras.Input(self.backbone.input_shape[1:], dtype="float32")
-        outputs = self._readout(self.backbone(inputs))
-        self.unwhitened_model = keras.Model(inputs, outputs)
-        if config.training.whitens_batches:
-            outputs = Whitening(dtype="float32", name="whitening")(outputs)
-        self.model = keras.Model(inputs, outputs)
+        self.model = keras.Model(inputs, self._readout(self.backbone(inputs)))
 
     def get_readout_matrix(self) -> np.ndarray:
         """Return the readout's weights, with shape (outputs, hidden units)."""

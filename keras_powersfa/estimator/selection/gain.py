@@ -49,7 +49,7 @@ def measure_gain(network: HeldOutFeatures, linear: HeldOutFeatures) -> Gain:
     return Gain(values, 2 * (len(deviations) - 1) * semivariances)
 
 
-def has_gain(gain: Gain, outputs_per_pair: float, *, is_final: bool) -> bool:
+def has_gain(gain: Gain, outputs_per_pair: float) -> bool:
     """Return whether some first k features gain, and the leading features do not lose.
 
     Harmonics of a slow feature can replace many fast ones, so a gain over all features says
@@ -59,12 +59,8 @@ def has_gain(gain: Gain, outputs_per_pair: float, *, is_final: bool) -> bool:
         gain: A result of `measure_gain`.
         outputs_per_pair: A network's outputs, divided by the independent held-out pairs. Aligning
             and selecting the outputs uses those pairs, and gains about the root of this by chance.
-        is_final: False if the result only decides whether to train further networks.
     """
-    errors = np.sqrt(gain.variances)
-    thresholds = _MIN_GAIN + errors
-    if is_final:
-        thresholds = max(_MIN_GAIN, math.sqrt(outputs_per_pair)) + 2 * errors
+    thresholds = max(_MIN_GAIN, math.sqrt(outputs_per_pair)) + 2 * np.sqrt(gain.variances)
     if not (_compute_prefix_means(gain.values) > thresholds).any():
         return False
     weights = 0.5 ** np.arange(len(gain.values))

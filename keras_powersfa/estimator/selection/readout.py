@@ -7,6 +7,7 @@ training pairs. That last step is itself validated, by leaving out one group of 
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -77,8 +78,9 @@ class Readout:
         (self._training,) = self.alignment.pool_moments([[member.training] for member in members])
         self.features = _solve_replicated_sfa(self.groups, count)
 
-    def refit_without_groups(self) -> list[np.ndarray]:
-        """For each group, return the nearest match to `features` that the other groups yield."""
+    @cached_property
+    def refits(self) -> list[np.ndarray]:
+        """For each group, the nearest match to `features` that the other groups yield."""
         refits = []
         for others in iter_complements(self.groups):
             slowest = _solve_replicated_sfa(others, self.count)
@@ -86,12 +88,13 @@ class Readout:
             refits.append(linalg.polar(overlap)[0] @ slowest)
         return refits
 
-    def compute_score(self) -> float:
-        """Return the summed log of the held-out Δ-values, each multiplied by its concentration."""
+    @cached_property
+    def score(self) -> float:
+        """The summed log of the held-out Δ-values, each multiplied by its concentration."""
         deltas = np.full(self.count, MAX_DELTA)  # for features beyond the rank
         if len(self.features):
             training = compute_feature_deltas(self._training.project(self.features))
-            groups = list(map(Moments.project, self.groups, self.refit_without_groups()))
+            groups = list(map(Moments.project, self.groups, self.refits))
             # Use max(training, validation) Δ: a lower validation Δ is sampling noise.
             held_out = np.maximum(compute_feature_deltas(merge_moments(groups)), training)
             concentration = np.diag(_compute_concentration(self.groups, self.features))
@@ -101,7 +104,7 @@ class Readout:
     def validate_features(self) -> HeldOutFeatures:
         """Order the features on the training pairs, as the export does, and evaluate them."""
         deltas, rotation = solve_readout_sfa(self._training.project(self.features))
-        refits = (rotation @ refit for refit in self.refit_without_groups())
+        refits = (rotation @ refit for refit in self.refits)
         return HeldOutFeatures(deltas, list(map(Moments.project, self.groups, refits)))
 
 
@@ -150,7 +153,7 @@ def select_readout(members: list[MemberStatistics], count: int, min_count: int =
     """
     return min(
         _iter_candidates(members, count),
-        key=lambda readout: (len(readout.features) < min_count, readout.compute_score()),
+        key=lambda readout: (len(readout.features) < min_count, readout.score),
     )
 
 

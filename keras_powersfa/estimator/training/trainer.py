@@ -1,68 +1,67 @@
 """The training path that series and graphs share."""
 
-from typing import Any
+import random
+from functools import partial
 
-import keras
+import numpy as np
+from keras import ops
 from tqdm import tqdm
 
 from keras_powersfa._backend import private
 from keras_powersfa.calibration import calibrate
-from keras_powersfa.estimator.datasets import Dataset
+from keras_powersfa.estimator.datasets import Dataset, SeriesDataset
 from keras_powersfa.estimator.models.config import ModelConfig
 from keras_powersfa.estimator.models.network import Network
 from keras_powersfa.estimator.settings import Settings
-from keras_powersfa.estimator.training.schedule import Schedule
-from keras_powersfa.estimator.training.trainer_cache import STEPS_PER_EPOCH, acquire_trainer
-from keras_powersfa.estimator.training.variables import get_values, reset_optimizer, set_values
+from keras_powersfa.estimator.training.monitor import Monitor
+from keras_powersfa.estimator.training.sampler import StackSampler, make_row_reader
+from keras_powersfa.estimator.training.schedule import Schedule, TrainingResult
+from keras_powersfa.estimator.training.stack import (
+    StackState,
+    get_stack_functions,
+    read_state,
+    write_state,
+)
 from keras_powersfa.layers import Whitening
 
 
-class _ScheduleCallback(keras.callbacks.Callback):
-    def __init__(self, schedule: Schedule, network: Network, progress: tqdm) -> None:
-        super().__init__()
-        self.schedule, self.network, self.progress = schedule, network, progress
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self.model.optimizer.learning_rate = self.schedule.get_rate(epoch)
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        model = self.model  # On JAX, reading this attribute writes the weights back to the layers.
-        self.schedule.end_epoch(self.network, epoch)
-        model.stop_training = epoch + 1 >= self.schedule.decay_epochs.stop
-        self.progress.update()
-
-
-def open_progress_bar(settings: Settings) -> tqdm:
-    return tqdm(desc="PowerSFA", unit=" epochs", delay=5, disable=not settings.verbose)
-
-
-def train_network(
-    network: Network,
+def train_networks(
+    networks: list[Network],
     config: ModelConfig,
-    dataset: Dataset,
-    schedule: Schedule,
+    trainings: list[Dataset],
+    validations: list[SeriesDataset],
     settings: Settings,
-    progress: tqdm,
-) -> None:
-    """Train `network` in place on `dataset`, a result of `encode_dataset`."""
-    step_count = settings.max_epochs * STEPS_PER_EPOCH
+) -> TrainingResult:
+    """Train `networks` in place, each on its own results of `encode_dataset`."""
+    models, training = [network.model for network in networks], config.training
+    functions = get_stack_functions(models[0], config, len(models))
     # The whiteness penalty compares different runs, so it needs many short ones.
-    options = {} if config.training.whitens_batches else {"run_length": 2}
-    batches = dataset.make_batches(config.training.batch_size, step_count, settings.seed, **options)
-    with acquire_trainer(config, batches) as trainer:
-        model = trainer.network.model
-        set_values(model, get_values(network.model))
-        reset_optimizer(model.optimizer)
-        schedule.begin_training(trainer.network)
-        model.fit(
-            trainer.feeder.load(batches),
-            epochs=settings.max_epochs,
-            steps_per_epoch=STEPS_PER_EPOCH,
-            callbacks=[_ScheduleCallback(schedule, trainer.network, progress)],
-            verbose=0,
-            shuffle=False,
-        )
-        trainer.feeder.unload()
-        set_values(network.model, get_values(model))
-    if any(isinstance(layer, Whitening) for layer in private.get_nested_layers(network.backbone)):
-        calibrate(network.model, batches)
+    options = {} if training.whitens_batches else {"run_length": 2}
+    sampler = StackSampler(trainings, training.batch_size, **options)
+    monitor = Monitor(trainings, validations, training.batch_size)
+    read_rows, rng = make_row_reader(trainings), np.random.default_rng(settings.seed)
+
+    def compute_outputs(state: StackState, rows: np.ndarray) -> np.ndarray:
+        outputs = functions.compute_outputs(state.weights, state.buffers, read_rows(rows))
+        return ops.convert_to_numpy(outputs)
+
+    state = read_state(models)
+    untrained = monitor.evaluate_networks(partial(compute_outputs, state))
+    schedule = Schedule[StackState](untrained, training.learning_rate, settings)
+    epoch, step_count = 0, training.steps_per_epoch
+    with tqdm(desc="PowerSFA", unit=" epochs", delay=5, disable=not settings.verbose) as progress:
+        while epoch < schedule.decay_epochs.stop:
+            step_numbers = epoch * step_count + np.arange(1, step_count + 1)
+            scalars = np.c_[schedule.get_rates(epoch, step_count), step_numbers].astype(np.float32)
+            for rows, *arrays in zip(*sampler.draw_batches(step_count, rng), scalars, strict=True):
+                tensors = map(ops.convert_to_tensor, arrays)
+                state = functions.train_step(state, read_rows(rows), *tensors)
+            evaluation = monitor.evaluate_networks(partial(compute_outputs, state))
+            state = schedule.end_epoch(epoch, evaluation, state)
+            epoch += 1
+            progress.update()
+    write_state(models, state)
+    for network, dataset in zip(networks, trainings, strict=True):
+        if any(isinstance(x, Whitening) for x in private.get_nested_layers(network.backbone)):
+            calibrate(network.backbone, dataset.make_batches(training.batch_size))
+    return schedule.get_result()

@@ -1,0 +1,74 @@
+"""Transformations of pure functions of tensors, which Keras offers only inside `fit`."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_powersfa._backend import BACKEND, Tensor
+
+if BACKEND == "tensorflow":
+    import tensorflow as tf
+elif BACKEND == "jax":
+    import jax
+elif BACKEND == "torch":
+    import torch
+
+
+def compile_function(
+    function: Callable[..., Any], user_model: keras.Model | None
+) -> Callable[..., Any]:
+    """Compile `function`, whose arguments must have the same shapes in every call.
+
+    On TensorFlow, XLA is for GPUs only: on a CPU, compiling takes longer than it saves.
+    """
+    if BACKEND != "tensorflow":
+        return jax.jit(function) if BACKEND == "jax" else function
+    # A user's layers may have Python control flow on tensors, or operations that XLA lacks.
+    use_xla = user_model is None and bool(tf.config.list_physical_devices("GPU"))
+    graph = tf.function(function, autograph=user_model is not None, jit_compile=use_xla)
+    traces: list[Any] = []
+
+    def run_graph(*arguments: Any) -> Any:
+        if not traces:  # Calling `graph` would compare all shapes each time.
+            traces.append(graph.get_concrete_function(*arguments))
+        return traces[0](*arguments)
+
+    return run_graph
+
+
+def compute_gradients(
+    function: Callable[[list[Tensor]], tuple[Tensor, Any]], weights: list[Tensor]
+) -> tuple[list[Tensor], Any]:
+    """Return the gradients of the first result of `function(weights)`, and its second result."""
+    if BACKEND == "jax":
+        return jax.grad(function, has_aux=True)(weights)
+    if BACKEND == "torch":
+        weights = [weight.detach().requires_grad_() for weight in weights]
+        with torch.enable_grad():
+            value, extra = function(weights)
+        gradients = torch.autograd.grad(value, weights, materialize_grads=True)
+        return list(gradients), tree.map_structure(torch.Tensor.detach, extra)
+    with tf.GradientTape() as tape:
+        tape.watch(weights)
+        value, extra = function(weights)
+    return tape.gradient(value, weights, unconnected_gradients="zero"), extra
+
+
+def map_leading_axis(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Apply `function` along the first axis of all tensors in `arguments`, and stack the results."""
+    if BACKEND == "jax":
+        return jax.vmap(function)(*arguments)
+    slices = zip(*map(ops.unstack, tree.flatten(arguments)), strict=True)
+    results = [function(*tree.pack_sequence_as(arguments, list(part))) for part in slices]
+    return tree.map_structure(lambda *parts: ops.stack(parts), *results)
+
+
+def take_rows(table: Tensor, indices: Any) -> Tensor:
+    """Return `table[indices]`. An eager `ops.take` costs as much as a small training step."""
+    return tf.gather(table, indices) if BACKEND == "tensorflow" else _take_rows(table, indices)
+
+
+_take_rows = jax.jit(operator.getitem) if BACKEND == "jax" else operator.getitem

@@ -1,0 +1,37 @@
+"""Products of slow features, which are slow too: Δ(yᵢ yⱼ) is about Δᵢ + Δⱼ.
+
+They give harmonics in closed form, which gradient descent finds last or never.
+"""
+
+import keras
+import numpy as np
+from keras import layers
+
+from keras_powersfa._closed_form.moments import Chunks
+from keras_powersfa.estimator.models.blocks import concatenate, project
+
+_PRODUCTS_PER_FEATURE = 2
+
+
+def build_product_model(features: np.ndarray, deltas: np.ndarray, chunks: Chunks) -> keras.Model:
+    """Return the model that appends the slowest products of `features` to its inputs.
+
+    Args:
+        features: The weights of white features on the inputs, one per row.
+        deltas: Their Δ-values.
+        chunks: The training inputs. Each factor is clipped to its range on them, so no product extrapolates.
+    """
+    first, second = np.triu_indices(len(features))
+    order = np.argsort(deltas[first] + deltas[second], kind="stable")
+    extremes = np.array([(y.min(axis=0), y.max(axis=0)) for y in (x @ features.T for x in chunks)])
+    low, high = extremes.min(axis=(0, 1)), extremes.max(axis=(0, 1))
+    centers, radii = (high + low) / 2, np.where(high > low, (high - low) / 2, 1)
+    inputs = keras.Input(features.shape[1:], dtype="float32")
+    normalized = project("range", inputs, features / radii[:, None], -centers / radii)
+    clipped = layers.Activation("hard_tanh", dtype="float32")(normalized)
+    factors = [
+        project(name, clipped, np.diag(radii)[indices], centers[indices])
+        for name, all_indices in (("first_factor", first), ("second_factor", second))
+        for indices in [all_indices[order[: _PRODUCTS_PER_FEATURE * len(features)]]]
+    ]
+    return keras.Model(inputs, concatenate([inputs, layers.Multiply(dtype="float32")(factors)]))

@@ -1,0 +1,142 @@
+"""Networks of one architecture, which one compiled step trains side by side."""
+
+import math
+import threading
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_powersfa._backend import Tensor
+from keras_powersfa._backend.functional import compile_function, compute_gradients, map_leading_axis
+from keras_powersfa.estimator.models.config import ModelConfig
+from keras_powersfa.estimator.models.custom import CustomNetwork
+from keras_powersfa.estimator.training.muon import update_matrices, update_vectors
+from keras_powersfa.estimator.training.objective import compute_output_gradient
+from keras_powersfa.losses import LogSlownessLoss, PenalizedSlownessLoss
+
+_CACHE_SIZE = 4
+
+
+class StackState(NamedTuple):
+    """The values of all variables, with the network on the first axis.
+
+    Attributes:
+        weights: The trainable variables.
+        buffers: The other variables, such as moving averages and the states of seed generators.
+        moments: The optimizer's state, for each of `weights`.
+    """
+
+    weights: list[Tensor]
+    buffers: list[Tensor]
+    moments: list[list[Tensor]]
+
+
+def read_state(models: list[keras.Model]) -> StackState:
+    weights, buffers = (
+        [ops.convert_to_tensor(np.stack([v.numpy() for v in same])) for same in zip(*lists)]  # noqa: B905
+        for lists in zip(*map(_get_variables, models), strict=True)
+    )
+    zeros = map(ops.zeros_like, weights)
+    moments = [
+        [zero] * (1 if _is_matrix(variable) else 2)
+        for variable, zero in zip(models[0].trainable_variables, zeros, strict=True)
+    ]
+    return StackState(weights, buffers, moments)
+
+
+def write_state(models: list[keras.Model], state: StackState) -> None:
+    arrays = list(map(ops.convert_to_numpy, state.weights + state.buffers))
+    for index, model in enumerate(models):
+        trainable, others = _get_variables(model)
+        for variable, array in zip(trainable + others, arrays, strict=True):
+            variable.assign(array[index])
+
+
+def _get_variables(model: keras.Model) -> tuple[list[keras.Variable], list[keras.Variable]]:
+    return model.trainable_variables, model.non_trainable_variables
+
+
+def _is_matrix(variable: keras.Variable) -> bool:
+    """Return whether Muon suits `variable`. An embedding's rows get sparse gradients."""
+    return len(variable.shape) == 2 and "embedding" not in variable.path.lower()
+
+
+class StackFunctions:
+    """The compiled functions of a `StackState`, for which `model` is only the template.
+
+    Attributes:
+        train_step: Maps a state, the inputs, the pair weights and the array (learning rate, step
+            number) to the next state.
+        compute_outputs: Maps a state and the inputs to the outputs in inference mode.
+    """
+
+    def __init__(self, model: keras.Model, config: ModelConfig) -> None:
+        self._model, self._training = model, config.training
+        user_model = model if isinstance(config.architecture, CustomNetwork) else None
+        self.train_step = compile_function(self._train_step, user_model)
+        self.compute_outputs = compile_function(self._compute_outputs, user_model)
+
+    def _compute_outputs(self, weights: list[Tensor], buffers: list[Tensor], x: Tensor) -> Tensor:
+        def call_network(*arguments: Tensor) -> Tensor:
+            return self._model.stateless_call(*arguments, training=False)[0]
+
+        return map_leading_axis(call_network, weights, buffers, x)
+
+    def _train_step(
+        self, state: StackState, x: Tensor, pair_weights: Tensor, scalars: Tensor
+    ) -> StackState:
+        def call_network(*arguments: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
+            outputs, buffers, losses = self._model.stateless_call(
+                *arguments, training=True, return_losses=True
+            )
+            return outputs, buffers, sum(ops.cast(ops.sum(x), "float32") for x in [0.0, *losses])
+
+        def compute_loss(weights: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+            outputs, buffers, penalties = map_leading_axis(call_network, weights, state.buffers, x)
+            return self._compute_surrogate_loss(outputs, pair_weights) + ops.sum(penalties), buffers
+
+        gradients, buffers = compute_gradients(compute_loss, state.weights)
+        rate, step_number, decay = scalars[0], scalars[1], self._training.weight_decay or 0.0
+        result = StackState([], buffers, [])
+        for variable, *arguments in zip(
+            self._model.trainable_variables, state.weights, gradients, state.moments, strict=True
+        ):
+            if _is_matrix(variable):
+                weights, moments = update_matrices(*arguments, rate, decay)
+            else:
+                weights, moments = update_vectors(*arguments, rate, step_number)
+            if variable.constraint is not None:
+                weights = map_leading_axis(variable.constraint, weights)
+            result.weights.append(weights)
+            result.moments.append(moments)
+        return result
+
+    def _compute_surrogate_loss(self, outputs: Tensor, pair_weights: Tensor) -> Tensor:
+        """Return a scalar that has the gradient of the summed losses of all networks."""
+        if self._training.whitens_batches:
+            is_logarithmic = self._training.loss is LogSlownessLoss
+            gradient = compute_output_gradient(
+                ops.stop_gradient(outputs), pair_weights, is_logarithmic
+            )
+            return ops.sum(outputs * gradient)
+        # Each run is one pair, and so a clip of length 2.
+        loss = PenalizedSlownessLoss(time_axis=1, dtype="float32")
+        clips = ops.reshape(outputs, (outputs.shape[0], -1, 2, outputs.shape[2]))
+        return ops.sum(map_leading_axis(lambda y, w: loss(y, y, w), clips, pair_weights[:, ::2]))
+
+
+_cache: dict[Hashable, StackFunctions] = {}
+_cache_lock = threading.Lock()
+
+
+def get_stack_functions(model: keras.Model, config: ModelConfig, count: int) -> StackFunctions:
+    """Reuse the functions of earlier fits, since compiling is slow and leaks memory."""
+    key = config.architecture.cache_key, config.training._replace(learning_rate=math.inf), count
+    with _cache_lock:
+        _cache[key] = _cache.pop(key, None) or StackFunctions(model, config)
+        if len(_cache) > _CACHE_SIZE:
+            del _cache[next(iter(_cache))]
+        return _cache[key]
