@@ -15,17 +15,17 @@ from keras_powersfa.estimator.selection.readout import Validation, summarize_val
 
 @dataclass(frozen=True)
 class Branch:
-    """One summand of the features of scaled rows x: `matrix @ model(encoder(x))`.
+    """One summand of the features: `matrix` @ units.
 
     Attributes:
-        model: None for a linear branch, in which `matrix` reads the flattened rows.
-        dataset: The inputs of `model`.
+        dataset: The units of each row.
+        models: Those that are not None, applied in turn, compute the units from scaled rows. A
+            linear branch has none, and its units are the flattened rows.
     """
 
-    encoder: keras.Model | None
-    model: keras.Model | None
     matrix: np.ndarray
     dataset: Dataset
+    models: tuple[keras.Model | None, ...] = ()
 
 
 class HeldOutPart(NamedTuple):
@@ -39,7 +39,7 @@ class HeldOutPart(NamedTuple):
 def iter_features(branches: list[Branch], rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
     """Yield the sum of the branches for `rows`, or for all rows, in chunks."""
     size = min(branch.dataset.get_chunk_size() for branch in branches)
-    streams = [replace(b.dataset, chunk_size=size).iter_outputs(b.model, rows) for b in branches]
+    streams = [replace(b.dataset, chunk_size=size).iter_outputs(None, rows) for b in branches]
     for chunks in zip(*streams, strict=True):
         yield np.sum(
             [units @ b.matrix.T for units, b in zip(chunks, branches, strict=True)], axis=0

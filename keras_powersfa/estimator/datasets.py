@@ -10,15 +10,14 @@ import keras
 import numpy as np
 from sklearn.utils import gen_batches
 
-from keras_powersfa._backend.inference import run_inference
-from keras_powersfa._closed_form.moments import Chunks, Moments, compute_series_moments
+from keras_powersfa._backend.inference import Forward, compile_inference, run_inference
+from keras_powersfa._closed_form.moments import Chunks
 from keras_powersfa._data.chunking import get_chunk_size, get_inference_chunk_size, sample_indices
 from keras_powersfa._data.series.dataset import Series, add_lag_jitter
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
 from keras_powersfa.batches import SeriesBatches
 from keras_powersfa.batches.base import RunBatches
-from keras_powersfa.estimator.models.blocks import chain_models
 from keras_powersfa.estimator.preprocessing.bounds import apply_bounds
 from keras_powersfa.estimator.preprocessing.scaling import Scaling
 
@@ -42,14 +41,14 @@ class Dataset(ABC):
     Attributes:
         recordings: The rows.
         scaling: Applied to each row first.
-        encoder: Fixed layers that are applied after `scaling`.
+        encoders: Compiled models that are applied in turn after `scaling`.
         encoded_rows: The model inputs of all rows, if they are held in memory.
         chunk_size: Rows per model call; by default, as many as `get_chunk_size` allows.
     """
 
     recordings: Recordings
     scaling: Scaling | None = None
-    encoder: keras.Model | None = None
+    encoders: tuple[Forward, ...] = ()
     encoded_rows: np.ndarray | None = None
     chunk_size: int | None = None
 
@@ -66,10 +65,6 @@ class Dataset(ABC):
     def make_batches(self, batch_size: int, **options: Any) -> RunBatches:
         """Return a sampler of model inputs, with further `options` of its constructor."""
 
-    @abstractmethod
-    def compute_moments(self, model: keras.Model) -> Moments:
-        """Return the moments of the outputs of `model`."""
-
     def sample_rows(self, count: int) -> np.ndarray:
         """Return up to `count` row indices, sampled with a fixed seed."""
         return self.get_row_indices(sample_indices(self.row_count, count))
@@ -79,7 +74,9 @@ class Dataset(ABC):
 
     def preprocess(self, rows: np.ndarray) -> np.ndarray:
         inputs = rows if self.scaling is None else self.scaling(rows)
-        return inputs if self.encoder is None else run_inference(self.encoder, inputs)
+        for encoder in self.encoders:
+            inputs = require_finite_outputs(encoder(inputs))
+        return inputs
 
     def iter_inputs(self, row_indices: np.ndarray | None = None) -> Iterator[np.ndarray]:
         """Yield the model inputs of `row_indices`, or of all rows, in chunks."""
@@ -100,14 +97,14 @@ class Dataset(ABC):
             else:
                 yield require_finite_outputs(run_inference(model, inputs))
 
-    def attach_encoder(self, encoder: keras.Model | None, chunk_size: int, copy_count: int = 1) -> Self:
-        """Return the dataset of encoded rows, computed once if `copy_count` such fit in memory."""
+    def attach_encoder(self, encoder: keras.Model | None, max_values: int = _MAX_CACHED_VALUES) -> Self:
+        """Return the dataset of encoded rows, computed once if it has at most `max_values` values."""
         if encoder is None:
-            return replace(self, chunk_size=chunk_size)
-        encoder = chain_models(self.encoder, encoder)
-        dataset = replace(self, encoder=encoder, encoded_rows=None, chunk_size=chunk_size)
+            return self
+        encode = compile_inference(encoder, self.get_chunk_size())
+        dataset = replace(self, encoders=(*self.encoders, encode), encoded_rows=None)
         shape = self.recordings.row_count, encoder.output_shape[1]
-        if copy_count * math.prod(shape) > _MAX_CACHED_VALUES:
+        if math.prod(shape) > max_values:
             return dataset
         encoded = np.zeros(shape, np.float32)
         for row_indices in dataset._iter_chunks(None):
@@ -116,7 +113,7 @@ class Dataset(ABC):
             self,
             recordings=Recordings(encoded),
             scaling=None,
-            encoder=None,
+            encoders=(),
             encoded_rows=encoded,
             chunk_size=get_inference_chunk_size(shape[1]),
         )
@@ -158,6 +155,3 @@ class SeriesDataset(Dataset):
     def make_batches(self, batch_size: int, **options: Any) -> SeriesBatches:
         series = Series(self.recordings, self.pairs)
         return SeriesBatches(series, batch_size, seed=0, transform=self.preprocess, **options)
-
-    def compute_moments(self, model: keras.Model) -> Moments:
-        return compute_series_moments(self.iter_outputs(model), self.pairs)

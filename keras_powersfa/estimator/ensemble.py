@@ -16,7 +16,7 @@ from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa.estimator.branches import Branch, HeldOutPart, iter_features
 from keras_powersfa.estimator.datasets import SeriesDataset
 from keras_powersfa.estimator.linear import LinearSolver
-from keras_powersfa.estimator.models.blocks import build_linear_model, chain_models
+from keras_powersfa.estimator.models.blocks import build_linear_model
 from keras_powersfa.estimator.models.config import ModelConfig
 from keras_powersfa.estimator.models.network import Network, encode_dataset
 from keras_powersfa.estimator.models.products import build_product_model
@@ -30,25 +30,31 @@ from keras_powersfa.estimator.training.trainer import train_networks
 # Each round of products can double the order of the harmonics. It must lower the mean held-out
 # log Δ by this much.
 _MAX_PRODUCT_ROUNDS, _MIN_PRODUCT_GAIN = int(os.environ.get("PR", 6)), 0.01
+# Per member, 16 MiB. More units are computed again in each pass.
+MAX_CACHED_UNITS = 1 << 22
 # Rows on which the members are aligned.
 _ALIGNMENT_ROWS = 16_384
 
 
 class Member(NamedTuple):
-    """The units `backbone(encoder(x))` of scaled rows x, which were fitted on one fold.
+    """The units that were fitted on one fold.
 
     Attributes:
-        encoded: The whole dataset of the backbone's inputs.
+        models: As in `Branch`.
+        units: The units of all rows.
     """
 
-    encoder: keras.Model | None
-    backbone: keras.Model
     fold: Fold
-    encoded: SeriesDataset
+    units: SeriesDataset
+    models: tuple[keras.Model | None, ...]
+
+    def append_model(self, model: keras.Model) -> "Member":
+        units = self.units.attach_encoder(model, MAX_CACHED_UNITS)
+        return Member(self.fold, units, (*self.models, model))
 
     def compute_statistics(self, readout: np.ndarray, linear_count: int) -> MemberStatistics:
-        iter_units = partial(self.encoded.iter_outputs, self.backbone)
-        return _compute_statistics(self.encoded, self.fold, iter_units, readout, linear_count)
+        iter_units = partial(self.units.iter_outputs, None)
+        return _compute_statistics(self.units, self.fold, iter_units, readout, linear_count)
 
 
 class Ensemble(NamedTuple):
@@ -59,51 +65,52 @@ class Ensemble(NamedTuple):
         """Return the branches whose sum is the mean of the members' features."""
         features = self.readout.features / len(self.members)
         return [
-            Branch(member.encoder, member.backbone, features @ matrix, member.encoded)
+            Branch(features @ matrix, member.units, member.models)
             for member, matrix in zip(self.members, self.readout.alignment.matrices, strict=True)
         ]
 
-    def build_held_out_groups(self, inputs: list[SeriesDataset]) -> list[list[HeldOutPart]]:
-        """Assign each pair to the member that has not trained on it, given each one's `inputs`."""
+    def build_held_out_groups(self, units: list[SeriesDataset]) -> list[list[HeldOutPart]]:
+        """Assign each pair to the member that has not trained on it, given each one's `units`."""
         refits = self.readout.refits
         groups: list[list[HeldOutPart]] = [[] for _ in refits]
         for member, dataset, aligned, mean in zip(
-            self.members, inputs, *self.readout.alignment, strict=True
+            self.members, units, *self.readout.alignment, strict=True
         ):
             # Jitter moves the start of a pair, not its end.
-            shift = member.encoded.pairs.lag - dataset.pairs.lag
+            shift = member.units.pairs.lag - dataset.pairs.lag
             for group, refit, blocks in zip(groups, refits, member.fold.groups, strict=True):
-                branch = Branch(None, member.backbone, refit @ aligned, dataset)
+                branch = Branch(refit @ aligned, dataset)
                 pairs = dataset.pairs.filter_by_start_index(blocks + shift, inside=True)
                 group.append(HeldOutPart(branch, branch.matrix @ mean, pairs))
         return groups
+
+    def reduce_units(self) -> "Ensemble":
+        """Return the same features from fewer units, the aligned outputs, for cheaper passes."""
+        members = [
+            member.append_model(build_linear_model(mean.shape, matrix, -matrix @ mean))
+            for member, matrix, mean in zip(self.members, *self.readout.alignment, strict=True)
+        ]
+        return Ensemble(members, self.readout.remove_alignment())
 
     def add_products(self, min_count: int) -> "Ensemble":
         """Extend the features by their products, for as long as held-out pairs confirm a gain."""
         ensemble, count = self, self.readout.count
         for _ in range(_MAX_PRODUCT_ROUNDS if count > 1 else 0):
-            members, width = ensemble._build_product_members(), len(ensemble.readout.groups[0].mean)
-            outputs = np.eye(width, members[0].backbone.output_shape[1])
-            statistics = [member.compute_statistics(outputs, width) for member in members]
+            ensemble = ensemble.reduce_units()
+            features, members, statistics = ensemble.readout.features, [], []
+            deltas = compute_feature_deltas(merge_moments(ensemble.readout.groups).project(features))
+            for member in ensemble.members:
+                chunks = member.units.select_pairs(member.fold.training).iter_inputs()
+                model = build_product_model(features, deltas, chunks)
+                members.append(member.append_model(model))
+                outputs = np.eye(features.shape[1], model.output_shape[1])
+                statistics.append(members[-1].compute_statistics(outputs, len(outputs)))
             readout = select_readout(statistics, count, min_count)
             if os.environ.get("DBG"): print("products", (readout.score - ensemble.readout.score) / count)
             if readout.score > ensemble.readout.score - _MIN_PRODUCT_GAIN * count:
                 break
             ensemble = Ensemble(members, readout)
         return ensemble
-
-    def _build_product_members(self) -> list[Member]:
-        """Return members whose encoders end in the aligned outputs, and whose units are products."""
-        features, members = self.readout.features, []
-        deltas = compute_feature_deltas(merge_moments(self.readout.groups).project(features))
-        for member, matrix, mean in zip(self.members, *self.readout.alignment, strict=True):
-            alignment = build_linear_model(mean.shape, matrix, -matrix @ mean)
-            outputs, dataset = chain_models(member.backbone, alignment), member.encoded
-            encoded = dataset.attach_encoder(outputs, dataset.get_chunk_size(), len(self.members))
-            chunks = encoded.select_pairs(member.fold.training).iter_inputs()
-            products = build_product_model(features, deltas, chunks)
-            members.append(Member(chain_models(member.encoder, outputs), products, member.fold, encoded))
-        return members
 
 
 def fit_ensemble(
@@ -118,17 +125,14 @@ def fit_ensemble(
     encoded = {id(config): config for config in configs}
     encoded = {key: encode_dataset(dataset, config) for key, config in encoded.items()}
     networks = [Network(config, rng) for config in configs]
+    members = [Member(f, encoded[id(c)], (c.encoder,)) for f, c in zip(folds, configs, strict=True)]
+    trainings = [member.units.select_pairs(member.fold.training) for member in members]
+    validations = [member.units.select_pairs(member.fold.validation) for member in members]
+    training = train_networks(networks, configs[0], trainings, validations, settings)
     members = [
-        Member(config.encoder, network.backbone, fold, encoded[id(config)])
-        for config, network, fold in zip(configs, networks, folds, strict=True)
+        member.append_model(network.backbone)
+        for member, network in zip(members, networks, strict=True)
     ]
-    training = train_networks(
-        networks,
-        configs[0],
-        [member.encoded.select_pairs(member.fold.training) for member in members],
-        [member.encoded.select_pairs(member.fold.validation) for member in members],
-        settings,
-    )
     statistics = [
         member.compute_statistics(network.get_readout_matrix(), config.layout.linear_count)
         for member, network, config in zip(members, networks, configs, strict=True)
@@ -149,7 +153,7 @@ def _compute_linear_statistics(
 ) -> MemberStatistics:
     """Fit and evaluate the linear features on the same pairs as the network of `fold`."""
     matrix = linear.solve_sfa(count, fold.training).matrix
-    iter_units = partial(iter_features, [Branch(None, None, matrix, dataset)])
+    iter_units = partial(iter_features, [Branch(matrix, dataset)])
     return _compute_statistics(dataset, fold, iter_units, np.eye(len(matrix)), len(matrix))
 
 

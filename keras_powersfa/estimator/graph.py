@@ -156,13 +156,14 @@ class GraphPowerSFA(NetworkTransformer):
         with limit_blas_threads():
             if self.network is not None or dataset.row_count > _MAX_UNTRAINED_NODES:
                 training = train_networks([network], config, [encoded], [], settings)
-            moments = encoded.compute_moments(network.backbone)
+            units = encoded.attach_encoder(network.backbone, max_values=0)
+            moments = units.compute_moments()
         deltas, readout = solve_readout_sfa(moments)
         require_rank(len(readout), settings)
         warn_about_outliers(recordings, bounds)
         warn_if_unconverged(training, settings)
 
-        branch = Branch(config.encoder, network.backbone, readout[:count], encoded)
+        branch = Branch(readout[:count], units, (config.encoder, network.backbone))
         model = build_feature_model(recordings.row_shape, [branch], branch.matrix @ moments.mean)
         self._set_model(model, scaling, recordings)
         self.delta_values_ = deltas[:count]

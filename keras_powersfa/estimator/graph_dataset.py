@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
 from scipy import sparse
 
@@ -44,6 +43,6 @@ class GraphDataset(Dataset):
             **options,
         )
 
-    def compute_moments(self, model: keras.Model) -> Moments:
-        outputs = np.concatenate(list(self.iter_outputs(model)), dtype=np.float64)
+    def compute_moments(self) -> Moments:
+        outputs = np.concatenate(list(self.iter_inputs()), dtype=np.float64)
         return compute_graph_moments(outputs, self.adjacency, self.node_weights)

@@ -54,7 +54,7 @@ class LinearSolver:
         self.is_reduced, self._dataset = self._basis is not None, dataset
         if self._basis is not None:
             encoder = build_linear_model(dataset.recordings.row_shape, self._basis)
-            self._dataset = dataset.attach_encoder(encoder, dataset.get_chunk_size())
+            self._dataset = dataset.attach_encoder(encoder)
         self._metric = _compute_filter_metric(dataset, self._basis)
         self._moments = self._compute_moments(dataset.pairs)
         self._whitening = self._compute_whitening(self._moments)

@@ -10,7 +10,7 @@ from keras_powersfa._closed_form.moments import compute_series_moments
 from keras_powersfa._closed_form.slowness import solve_readout_sfa
 from keras_powersfa.estimator.branches import Branch, HeldOutPart, iter_features
 from keras_powersfa.estimator.datasets import SeriesDataset
-from keras_powersfa.estimator.ensemble import fit_ensemble
+from keras_powersfa.estimator.ensemble import MAX_CACHED_UNITS, fit_ensemble
 from keras_powersfa.estimator.linear import LinearSolver
 from keras_powersfa.estimator.models.blocks import build_state_model
 from keras_powersfa.estimator.models.config import ModelConfig
@@ -96,7 +96,7 @@ class _SeriesFit:
     def _select_linear_features(self) -> Selection:
         for count in self._get_candidate_counts(self._linear.rank):
             matrix = self._linear.solve_sfa(count).matrix
-            combination = self._combine_candidates([Branch(None, None, matrix, self._jittered)])
+            combination = self._combine_candidates([Branch(matrix, self._jittered)])
             if len(combination) == self._count:
                 break
 
@@ -104,10 +104,10 @@ class _SeriesFit:
             for solution, pairs in self._linear.iter_held_out_groups(len(matrix), self._dataset):
                 # A fold of lower rank has constant features in the remaining positions.
                 padding = np.eye(len(matrix), len(solution.matrix))
-                branch = Branch(None, None, padding @ solution.matrix, self._dataset)
+                branch = Branch(padding @ solution.matrix, self._dataset)
                 yield [HeldOutPart(branch, padding @ solution.mean, pairs)]
 
-        branch = Branch(None, None, matrix, self._dataset)
+        branch = Branch(matrix, self._dataset)
         return Selection([branch], combination, build_held_out_groups())
 
     def _select_network_features(
@@ -130,8 +130,11 @@ class _SeriesFit:
                 break
         assert ensemble is not None
         if self._dataset.recordings.window > 1:  # Remove the jitter. Windows have no encoder.
-            dataset = encode_dataset(self._dataset, configs[0])
-            branches = [replace(branch, dataset=dataset) for branch in branches]
+            inputs = encode_dataset(self._dataset, configs[0])
+            branches = [
+                replace(branch, dataset=inputs.attach_encoder(branch.models[-1], MAX_CACHED_UNITS))
+                for branch in branches
+            ]
         groups = ensemble.build_held_out_groups([branch.dataset for branch in branches])
         return Selection(branches, combination, groups), training
 
@@ -154,7 +157,7 @@ class _SeriesFit:
         solution, dataset = self._linear.solve_sfa(self._count), self._dataset
         if dataset.recordings.window == 1:
             return solution.deltas
-        features = iter_features([Branch(None, None, solution.matrix, dataset)])
+        features = iter_features([Branch(solution.matrix, dataset)])
         return solve_readout_sfa(compute_series_moments(features, dataset.pairs))[0]
 
     @property
@@ -206,7 +209,7 @@ class _SeriesFit:
         if not len(states.matrix):
             return None
         model = build_state_model(self._dataset.recordings.row_shape, states.matrix, states.bias)
-        return Branch(None, model, np.eye(len(states.matrix)), self._dataset)
+        return Branch(np.eye(len(states.matrix)), self._dataset.attach_encoder(model), (model,))
 
 
 def _get_max_feature_count(folds: list[Fold]) -> int:

@@ -107,7 +107,7 @@ def _select_states(moments: Moments, count: int) -> np.ndarray:
 
 def _compute_components(dataset: SeriesDataset, branches: list[Branch]) -> np.ndarray | None:
     """Return the weights in the input's units, or None unless the features are linear."""
-    if any(branch.model or branch.encoder for branch in branches):
+    if any(branch.models for branch in branches):
         return None
     assert dataset.scaling is not None
     factor, is_ignored = dataset.scaling.factor, dataset.recordings.unwindowed.ignored_columns

@@ -76,17 +76,6 @@ def build_linear_units(
     return [project(name, flatten(x), matrix, bias)] if len(matrix) else []
 
 
-def chain_models(*models: keras.Model | None) -> keras.Model:
-    """Return the model that applies `models` in turn, skipping None."""
-    first, *others = filter(None, models)
-    if not others:
-        return first
-    inputs = outputs = keras.Input(first.input_shape[1:], dtype="float32")
-    for model in (first, *others):
-        outputs = model(outputs)
-    return keras.Model(inputs, outputs)
-
-
 def build_state_model(
     row_shape: tuple[int, ...], matrix: np.ndarray, bias: np.ndarray
 ) -> keras.Model:

@@ -1,5 +1,7 @@
 """Assembles the fitted model that users get as `model_`."""
 
+from functools import cache
+
 import keras
 import numpy as np
 from keras import layers
@@ -19,9 +21,12 @@ def build_feature_model(
 ) -> keras.Model:
     """Return the model of scaled rows. The sum of `branches` must be white, with this `mean`."""
     inputs = keras.Input(row_shape, dtype="float32")
-    encoders = dict.fromkeys(branch.encoder for branch in branches)
-    encoded = {encoder: inputs if encoder is None else encoder(inputs) for encoder in encoders}
-    units = concatenate([(branch.model or flatten)(encoded[branch.encoder]) for branch in branches])
+
+    @cache  # Branches can share their first models.
+    def apply_models(models: tuple[keras.Model, ...]) -> keras.KerasTensor:
+        return models[-1](apply_models(models[:-1])) if models else inputs
+
+    units = concatenate([flatten(apply_models(tuple(filter(None, b.models)))) for b in branches])
     whitening = Whitening(dtype="float32", name="whitening")
     readout = np.hstack([branch.matrix for branch in branches])
     outputs = whitening(project("readout", units, readout, -mean))

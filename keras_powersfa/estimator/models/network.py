@@ -1,6 +1,7 @@
 """The model that is trained: a backbone and a linear readout."""
 
 import random
+from dataclasses import replace
 from typing import TypeVar
 
 import keras
@@ -48,4 +49,4 @@ def encode_dataset(dataset: DatasetType, config: ModelConfig) -> DatasetType:
         chunk_size = get_chunk_size(row_size, config.training.batch_size)
     else:
         chunk_size = get_inference_chunk_size(row_size)
-    return dataset.attach_encoder(config.encoder, chunk_size)
+    return replace(dataset, chunk_size=chunk_size).attach_encoder(config.encoder)

@@ -10,7 +10,7 @@ from keras import layers
 from keras_powersfa._closed_form.moments import Chunks
 from keras_powersfa.estimator.models.blocks import concatenate, project
 
-_PRODUCTS_PER_FEATURE = 2
+_PRODUCTS_PER_FEATURE = int(__import__("os").environ.get("PP", 2))
 
 
 def build_product_model(features: np.ndarray, deltas: np.ndarray, chunks: Chunks) -> keras.Model:
@@ -19,11 +19,11 @@ def build_product_model(features: np.ndarray, deltas: np.ndarray, chunks: Chunks
     Args:
         features: The weights of white features on the inputs, one per row.
         deltas: Their Δ-values.
-        chunks: The training inputs. Each factor is clipped to its range on them, so no product extrapolates.
+        chunks: The training inputs. Factors are clipped to their range, so none extrapolates.
     """
     first, second = np.triu_indices(len(features))
     order = np.argsort(deltas[first] + deltas[second], kind="stable")
-    extremes = np.array([(y.min(axis=0), y.max(axis=0)) for y in (x @ features.T for x in chunks)])
+    extremes = np.array([(y.min(axis=1), y.max(axis=1)) for y in (features @ x.T for x in chunks)])
     low, high = extremes.min(axis=(0, 1)), extremes.max(axis=(0, 1))
     centers, radii = (high + low) / 2, np.where(high > low, (high - low) / 2, 1)
     inputs = keras.Input(features.shape[1:], dtype="float32")

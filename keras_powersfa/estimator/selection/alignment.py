@@ -21,7 +21,10 @@ class Alignment(NamedTuple):
         """Return the out-of-fold moments of each group, given those of each member's units."""
         aligned = [
             [
-                replace(group, mean=group.mean - mean, allows_few_pairs=True).project(matrix)
+                # The signs of these features do not matter, so they need no `head`.
+                replace(
+                    group, mean=group.mean - mean, head=group.head[:1], allows_few_pairs=True
+                ).project(matrix)
                 for group in groups
             ]
             for groups, matrix, mean in zip(validation, self.matrices, self.means, strict=True)

@@ -6,6 +6,7 @@ set. Linear SFA of that data set orders the features, and discards those that ar
 training pairs. That last step is itself validated, by leaving out one group of blocks at a time.
 """
 
+import copy
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from keras_powersfa._closed_form.slowness import (
     solve_readout_sfa,
     solve_regularized_sfa,
 )
-from keras_powersfa.estimator.selection.alignment import RANK_TOLERANCE, align_members
+from keras_powersfa.estimator.selection.alignment import RANK_TOLERANCE, Alignment, align_members
 
 # Candidate ridges, from no regularisation to the whole variance of the hidden units.
 _RIDGES = (0.0, 0.1, 1.0)
@@ -78,6 +79,13 @@ class Readout:
         (self._training,) = self.alignment.pool_moments([[member.training] for member in members])
         self.features = _solve_replicated_sfa(self.groups, count)
 
+    def remove_alignment(self) -> "Readout":
+        """Return the same readout, for members whose units are the aligned coordinates."""
+        result, size = copy.copy(self), self.features.shape[1]
+        count = len(self.alignment.means)
+        result.alignment = Alignment([np.eye(size)] * count, [np.zeros(size)] * count)
+        return result
+
     @cached_property
     def refits(self) -> list[np.ndarray]:
         """For each group, the nearest match to `features` that the other groups yield."""
@@ -125,8 +133,11 @@ def _compute_concentration(groups: list[Moments], features: np.ndarray) -> np.nd
 
     It is near the identity, but very large for a feature that varies in only one group.
     """
-    complements = iter_complements([group.project(features) for group in groups])
-    variances, axes = np.linalg.eigh([merge_moments(others).covariance for others in complements])
+    counts = np.array([group.count for group in groups])[:, None, None]
+    sums = counts * (np.array([group.mean for group in groups]) @ features.T)[:, None]
+    squares = features @ np.array([g.scatter for g in groups]) @ features.T + sums.mT @ sums / counts
+    counts, sums, squares = (part.sum(axis=0) - part for part in (counts, sums, squares))
+    variances, axes = np.linalg.eigh((squares - sums.mT @ sums / counts) / counts)
     return (axes / np.maximum(variances, RANK_TOLERANCE)[:, None] @ axes.mT).mean(axis=0)
 
 

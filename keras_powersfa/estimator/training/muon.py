@@ -16,6 +16,8 @@ _ADAM_DECAYS, _EPSILON = (0.9, 0.99), 1e-7
 _UPDATE_SCALE = 0.2
 # The coefficients of each Newton-Schulz iteration.
 _POLYNOMIALS = [(3.4445, -4.7750, 2.0315)] * int(os.environ.get("NS", 5))
+if os.environ.get("PE"):
+    _POLYNOMIALS = {"3": [(8.157, -22.48, 15.88), (4.043, -2.809, 0.5), (3.892, -2.772, 0.506)], "4": [(8.157, -22.48, 15.88), (4.043, -2.809, 0.5), (3.892, -2.772, 0.506), (3.286, -2.368, 0.464)]}[os.environ["PE"]]
 
 
 def update_matrices(
