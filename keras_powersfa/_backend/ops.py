@@ -109,7 +109,11 @@ def cholesky(matrix: Tensor) -> Tensor:
         return root.masked_fill(error_code != 0, float("nan"))
     if BACKEND == "jax":
         return jax.numpy.linalg.cholesky(matrix, symmetrize_input=False)
-    if len(matrix.shape) > 2 or (size := matrix.shape[0]) <= 32 or not private.is_tensorflow_in_xla():
+    if (
+        len(matrix.shape) > 2
+        or (size := matrix.shape[0]) <= 32
+        or not private.is_tensorflow_in_xla()
+    ):
         return tf.linalg.cholesky(matrix)
     half = size // 2
     top_left = cholesky(matrix[:half, :half])

@@ -97,7 +97,9 @@ class Dataset(ABC):
             else:
                 yield require_finite_outputs(run_inference(model, inputs))
 
-    def attach_encoder(self, encoder: keras.Model | None, max_values: int = _MAX_CACHED_VALUES) -> Self:
+    def attach_encoder(
+        self, encoder: keras.Model | None, max_values: int = _MAX_CACHED_VALUES
+    ) -> Self:
         """Return the dataset of encoded rows, computed once if it has at most `max_values` values."""
         if encoder is None:
             return self

@@ -10,7 +10,12 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from keras_powersfa._closed_form.moments import Chunks, Moments, compute_series_moments, merge_moments
+from keras_powersfa._closed_form.moments import (
+    Chunks,
+    Moments,
+    compute_series_moments,
+    merge_moments,
+)
 from keras_powersfa._closed_form.slowness import compute_feature_deltas
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa.estimator.branches import Branch, HeldOutPart, iter_features
@@ -98,7 +103,9 @@ class Ensemble(NamedTuple):
         for _ in range(_MAX_PRODUCT_ROUNDS if count > 1 else 0):
             ensemble = ensemble.reduce_units()
             features, members, statistics = ensemble.readout.features, [], []
-            deltas = compute_feature_deltas(merge_moments(ensemble.readout.groups).project(features))
+            deltas = compute_feature_deltas(
+                merge_moments(ensemble.readout.groups).project(features)
+            )
             for member in ensemble.members:
                 chunks = member.units.select_pairs(member.fold.training).iter_inputs()
                 model = build_product_model(features, deltas, chunks)
@@ -106,7 +113,8 @@ class Ensemble(NamedTuple):
                 outputs = np.eye(features.shape[1], model.output_shape[1])
                 statistics.append(members[-1].compute_statistics(outputs, len(outputs)))
             readout = select_readout(statistics, count, min_count)
-            if os.environ.get("DBG"): print("products", (readout.score - ensemble.readout.score) / count)
+            if os.environ.get("DBG"):
+                print("products", (readout.score - ensemble.readout.score) / count)
             if readout.score > ensemble.readout.score - _MIN_PRODUCT_GAIN * count:
                 break
             ensemble = Ensemble(members, readout)
@@ -142,8 +150,9 @@ def fit_ensemble(
         parts = [_compute_linear_statistics(dataset, fold, linear, count) for fold in folds]
         baseline = Readout(parts, [part.trained_readout for part in parts], count)
         gain = measure_gain(readout.validate_features(), baseline.validate_features())
-        held_out_count = sum(f.validation.pair_count for f in folds) / dataset.recordings.window
-        if not has_gain(gain, configs[0].training.output_count / held_out_count):
+        held_out_count = min(sum(f.validation.pair_count for f in folds), dataset.pairs.pair_count)
+        independent_count = held_out_count / dataset.recordings.window
+        if not has_gain(gain, configs[0].training.output_count / independent_count):
             return None, training
     return Ensemble(members, readout), training
 

@@ -43,7 +43,7 @@ class SeriesSettings(NamedTuple):
     """The parameters that only `PowerSFA` has."""
 
     split_count: int | None
-    validation_fraction: float
+    validation_fraction: float | None
     distinct: bool
     is_linear_only: bool
 

@@ -35,16 +35,15 @@ from keras_powersfa.estimator.preprocessing.scaling import (
 )
 from keras_powersfa.estimator.settings import Settings
 
-_DEFAULT_VALIDATION_FRACTION = 0.15
-
 
 class PowerSFA(SeriesTransformer, NetworkTransformer):
     """Finds the slowest nonlinear features of a time series, with no tuning needed.
 
     `fit` solves regularised linear SFA, and trains one network per cross-validation fold. The
-    features are the slowest combinations of the networks' hidden units if those are significantly
-    slower on held-out rows, and otherwise the linear ones. The default network suits tables, images
-    of any size, and windows of signals. Columns or pixels that are NaN in every row are ignored.
+    features are the slowest combinations of the networks' hidden units, and of their products, if
+    the networks are significantly slower on held-out rows; otherwise they are the linear ones. The
+    default network suits tables, images of any size, and windows of signals. Columns or pixels that
+    are NaN in every row are ignored.
 
     Args:
         n_components: Number of features. Past the slowest source, they may be its harmonics.
@@ -58,13 +57,14 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         random_state: Seed or `RandomState` of the initial weights and the batches.
         batch_size: Rows per batch; by default 1,024, or 512 with `window` or `network`; more for
             many features. Under 4 rows per feature, training uses `PenalizedSlownessLoss`.
-        learning_rate: Muon's rate before it decays; by default about 0.01, or 0.002 with `network`.
-        max_epochs: Maximum number of epochs per network. An epoch is 100 batches.
+        learning_rate: Muon's rate before it decays; by default 0.03, or 0.015 with `window`, or
+            0.002 with `network`.
+        max_epochs: Maximum number of epochs. An epoch is 32 batches, or 100 with `network`.
         n_splits: Cross-validation folds, each of which trains a network; the features average
             them. By default 4, but 1 for `network` and for long series of wide rows, images or
-            windows. With 1, a fit takes about half the time, but is less robust.
-        validation_fraction: With one split, the fraction of the pairs to hold out, up to 20,000.
-            Changing it makes one split the default.
+            windows. With 1, a fit is faster, but less robust.
+        validation_fraction: The fraction of the pairs that each network holds out; by default
+            1 / `n_splits`. A single split holds out 0.15 by default, and at most 20,000 pairs.
         scale: Whether to standardise the input of `network`: each column, or each image channel.
             Turn it off for a network that expects raw values, or for `"linear"` on columns of one
             unit, where the weak ones should count less.
@@ -96,7 +96,7 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
             in the input's units. Unlike the weights, it shows where a feature appears in the data.
             It is NaN for ignored columns.
         glitch_rows_: The indices of the training rows with a code or an isolated spike.
-        history_: Per epoch, the mean Δ of the first network's slowest `n_components` outputs on
+        history_: Per epoch, the mean Δ of the networks' slowest `n_components` outputs on
             training rows, `"loss"`, and on held-out ones, `"val_slowness"`.
         model_: The calibrated Keras model, which takes raw float32 rows, or windows of them.
 
@@ -121,7 +121,7 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         learning_rate: float | None = None,
         max_epochs: int = 200,
         n_splits: int | None = None,
-        validation_fraction: float = _DEFAULT_VALIDATION_FRACTION,
+        validation_fraction: float | None = None,
         scale: bool = True,
         outliers: str = "auto",
         verbose: bool = True,
@@ -174,10 +174,8 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         warn_about_delayed_columns(series)
         scaling = self._fit_scaling(unwindowed.recordings, series.pairs, bounds)
         dataset = SeriesDataset(recordings=series.recordings, pairs=series.pairs, scaling=scaling)
-        asks_for_one_split = self.validation_fraction != _DEFAULT_VALIDATION_FRACTION
-        split_count = self.n_splits or (1 if asks_for_one_split else None)
         options = SeriesSettings(
-            split_count, self.validation_fraction, self.distinct, self._is_linear_only
+            self.n_splits, self.validation_fraction, self.distinct, self._is_linear_only
         )
         with limit_blas_threads():
             result = fit_series(dataset, settings, options)
@@ -281,7 +279,11 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
     def _validate_parameters(self) -> Settings:
         if self.n_splits is not None:
             validate_integer("n_splits", self.n_splits)
-        if not 0 < validate_fraction("validation_fraction", self.validation_fraction) <= 0.5:
+        fraction = self.validation_fraction
+        if (
+            fraction is not None
+            and not 0 < validate_fraction("validation_fraction", fraction) <= 0.5
+        ):
             raise ValueError(
                 "`validation_fraction` must be above 0 and at most 0.5. "
                 f"Received: validation_fraction={self.validation_fraction}"

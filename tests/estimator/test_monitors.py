@@ -3,11 +3,11 @@
 import keras
 import numpy as np
 import pytest
+from keras_powersfa.estimator.training.monitors import SeriesMonitor
 from oracles import make_autoregressive
 
 from keras_powersfa._data.series.dataset import read_series
 from keras_powersfa.estimator.datasets import SeriesDataset
-from keras_powersfa.estimator.training.monitors import SeriesMonitor
 
 
 @pytest.mark.parametrize("lag", [1, 5])

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import keras
 import numpy as np
 import pytest
+from keras_powersfa.estimator.training.monitors import Evaluation
 
 from keras_powersfa.estimator.settings import Settings
-from keras_powersfa.estimator.training.monitors import Evaluation
 from keras_powersfa.estimator.training.schedule import AdaptiveSchedule
 
 

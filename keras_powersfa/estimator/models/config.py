@@ -89,7 +89,7 @@ class Defaults(NamedTuple):
         output_count = count + max(self.spare_output_count, count // 4)
         loss, initial_gain = self.loss, self.initial_gain
         if batch_size is None:
-            batch_size = max(int(os.environ.get("BS", self.batch_size)), _DEFAULT_ROWS_PER_OUTPUT * output_count)
+            batch_size = max(self.batch_size, _DEFAULT_ROWS_PER_OUTPUT * output_count)
         elif batch_size < MIN_UNBIASED_ROWS_PER_FEATURE * count:
             # In larger batches, whitening fewer spare outputs does as well.
             loss, initial_gain = PenalizedSlownessLoss, 1.0
@@ -98,8 +98,9 @@ class Defaults(NamedTuple):
         return TrainingConfig(
             output_count=output_count,
             batch_size=batch_size - batch_size % _RUN_LENGTH,
-            learning_rate=settings.learning_rate or self.learning_rate * float(os.environ.get("LR", 1)),
-            weight_decay=self.weight_decay and self.weight_decay * float(os.environ.get("WD", 1)),
+            learning_rate=settings.learning_rate
+            or self.learning_rate * float(os.environ.get("LR", 1)),
+            weight_decay=self.weight_decay,
             initial_gain=initial_gain,
             loss=loss,
             steps_per_epoch=self.steps_per_epoch,

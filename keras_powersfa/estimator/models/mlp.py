@@ -21,9 +21,9 @@ from keras_powersfa.estimator.preprocessing.scaling import is_image
 from keras_powersfa.estimator.settings import Settings
 from keras_powersfa.losses import SlownessLoss
 
-_NARROW_DEFAULTS = Defaults(8, 1024, 0.012, 0.2, initial_gain=0.2)
-_WIDE_DEFAULTS = Defaults(24, 1024, 0.012, 0.3)
-_GRAPH_DEFAULTS = Defaults(8, 1024, 0.012, 0.09, min_width=128, loss=SlownessLoss)
+_NARROW_DEFAULTS = Defaults(8, 1024, 0.03, 0.08, initial_gain=0.2)
+_WIDE_DEFAULTS = Defaults(24, 1024, 0.03, 0.12)
+_GRAPH_DEFAULTS = Defaults(8, 1024, 0.03, 0.04, min_width=128, loss=SlownessLoss)
 _DEPTH = 3
 # The network receives no column with a higher kurtosis at unit variance.
 _MAX_KURTOSIS = 10

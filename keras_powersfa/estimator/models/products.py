@@ -10,7 +10,7 @@ from keras import layers
 from keras_powersfa._closed_form.moments import Chunks
 from keras_powersfa.estimator.models.blocks import concatenate, project
 
-_PRODUCTS_PER_FEATURE = int(__import__("os").environ.get("PP", 2))
+_PRODUCTS_PER_FEATURE = 2
 
 
 def build_product_model(features: np.ndarray, deltas: np.ndarray, chunks: Chunks) -> keras.Model:

@@ -22,7 +22,7 @@ from keras_powersfa.estimator.models.config import Defaults, ModelConfig
 from keras_powersfa.estimator.settings import Settings
 
 MAX_CHANNELS = 1024
-_DEFAULTS = Defaults(8, 512, 0.006, 0.1)
+_DEFAULTS = Defaults(8, 512, 0.015, 0.04)
 # The deep path has a receptive field of this many rows before it is pooled.
 _DEEP_RECEPTIVE_FIELD, _DEEP_WIDTH = 4, 32
 # A filter spans a quarter of the window, but 4 to 16 rows, with a stride of a quarter of that.

@@ -12,7 +12,7 @@ _BLOCK_COUNT = 40
 # Validation blocks are assigned to this many groups, which cross-validate the readout.
 _GROUP_COUNT = 10
 # A single split holds out no more pairs: they would not change any decision.
-_MAX_VALIDATION_PAIRS = 20_000
+_MAX_VALIDATION_PAIRS, _SINGLE_SPLIT_FRACTION = 20_000, 0.15
 _MIN_GROUP_COUNT = 3
 # A series of fewer pairs than this many spans has too few independent ones to validate on.
 _MIN_SPAN_COUNT = 10
@@ -34,25 +34,27 @@ class Fold(NamedTuple):
 
 
 def make_folds(
-    pairs: PairIndex, split_count: int, validation_fraction: float, span: int
+    pairs: PairIndex, split_count: int, validation_fraction: float | None, span: int
 ) -> list[Fold]:
     """Cut the pairs into equal periods, and give each fold one validation block in every period.
 
     Args:
         pairs: All pairs.
-        split_count: The number of folds. Several folds together validate every pair once.
-        validation_fraction: The fraction of the pairs that a single fold validates.
+        split_count: The number of folds.
+        validation_fraction: The fraction of the pairs that each fold validates. By default, several
+            folds together validate every pair once.
         span: The distance between the first and the last row that a pair reads.
 
     Returns:
         The folds, or an empty list if the series is too short for them.
     """
     if split_count == 1:
-        fraction = min(validation_fraction, _MAX_VALIDATION_PAIRS / pairs.pair_count)
-        offsets = [(1 - fraction) / 2]
+        fraction = validation_fraction or _SINGLE_SPLIT_FRACTION
+        fraction = min(fraction, _MAX_VALIDATION_PAIRS / pairs.pair_count)
+        offsets = np.array([(1 - fraction) / 2])
     else:
-        fraction = 1 / split_count
-        offsets = [index * fraction for index in range(split_count)]
+        fraction = validation_fraction or 1 / split_count
+        offsets = np.linspace(0, 1 - fraction, split_count)
     # Each block costs `span` training pairs on either side, so a long lag gets fewer blocks.
     held_out_count = fraction * pairs.pair_count
     min_length = max(4 * span, _MIN_BLOCK_PAIRS)

@@ -135,7 +135,9 @@ def _compute_concentration(groups: list[Moments], features: np.ndarray) -> np.nd
     """
     counts = np.array([group.count for group in groups])[:, None, None]
     sums = counts * (np.array([group.mean for group in groups]) @ features.T)[:, None]
-    squares = features @ np.array([g.scatter for g in groups]) @ features.T + sums.mT @ sums / counts
+    squares = (
+        features @ np.array([g.scatter for g in groups]) @ features.T + sums.mT @ sums / counts
+    )
     counts, sums, squares = (part.sum(axis=0) - part for part in (counts, sums, squares))
     variances, axes = np.linalg.eigh((squares - sums.mT @ sums / counts) / counts)
     return (axes / np.maximum(variances, RANK_TOLERANCE)[:, None] @ axes.mT).mean(axis=0)

@@ -1,7 +1,6 @@
 """Evaluates a stack of networks after each epoch, on fixed batches."""
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple

@@ -4,20 +4,17 @@ It follows `keras.optimizers.Muon`, which would treat a stack of matrices as a v
 """
 
 import math
-import os
 
 from keras import ops
 
 from keras_powersfa._backend.ops import Tensor, transpose
 
-_MOMENTUM = float(os.environ.get("MOM", 0.95))
+_MOMENTUM = 0.9
 _ADAM_DECAYS, _EPSILON = (0.9, 0.99), 1e-7
 # The update's root mean square, which is then about that of Adam.
 _UPDATE_SCALE = 0.2
-# The coefficients of each Newton-Schulz iteration.
-_POLYNOMIALS = [(3.4445, -4.7750, 2.0315)] * int(os.environ.get("NS", 5))
-if os.environ.get("PE"):
-    _POLYNOMIALS = {"3": [(8.157, -22.48, 15.88), (4.043, -2.809, 0.5), (3.892, -2.772, 0.506)], "4": [(8.157, -22.48, 15.88), (4.043, -2.809, 0.5), (3.892, -2.772, 0.506), (3.286, -2.368, 0.464)]}[os.environ["PE"]]
+# The Newton-Schulz iteration, with the coefficients of its quintic.
+_ITERATION_COUNT, _COEFFICIENTS = 4, (3.4445, -4.7750, 2.0315)
 
 
 def update_matrices(
@@ -46,7 +43,8 @@ def _orthogonalize_matrices(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return transpose(_orthogonalize_matrices(transpose(matrices)))
     x = matrices / (ops.sqrt(ops.sum(matrices * matrices, (1, 2), keepdims=True)) + _EPSILON)
-    for linear, cubic, quintic in _POLYNOMIALS:
+    linear, cubic, quintic = _COEFFICIENTS
+    for _ in range(_ITERATION_COUNT):
         gram = x @ transpose(x)
         x = linear * x + (cubic * gram + quintic * gram @ gram) @ x
     return x

@@ -19,7 +19,7 @@ _MIN_MEAN_GAIN, _MIN_SINGLE_GAIN = E("MG", 0.015), E("SG", 0.15)
 _TIMEOUT_EPOCHS = E("TO", 4)
 # While a requested feature is above this Δ, the timeout is longer: a network can stay near the Δ of
 # noise for several epochs before it finds a source.
-_PLATEAU_DELTA, _PLATEAU_TIMEOUT_EPOCHS = 1.5, E("PT", 8)
+_PLATEAU_DELTA, _PLATEAU_TIMEOUT_EPOCHS = 1.5, E("PT", 12)
 # The factor between the rates of warm-up epochs. On small data sets, one of these is the best.
 _WARM_UP_FACTOR = 0.2
 # A mean log Δ within this of the best is noise, and the later epoch is preferred.
@@ -59,7 +59,9 @@ class Schedule(Generic[State]):
 
     def get_rates(self, epoch: int, step_count: int) -> np.ndarray:
         if epoch < self._warm_up_epochs:
-            return np.full(step_count, self._peak_rate * _WARM_UP_FACTOR ** (self._warm_up_epochs - epoch))
+            return np.full(
+                step_count, self._peak_rate * _WARM_UP_FACTOR ** (self._warm_up_epochs - epoch)
+            )
         elapsed = epoch - self.decay_epochs.start + np.arange(step_count) / step_count
         return self._peak_rate * (1 - np.maximum(elapsed, 0) / len(self.decay_epochs))
 
@@ -78,7 +80,15 @@ class Schedule(Generic[State]):
             self._best_score = min(self._best_score, score)
             self._best_state, self._best_rate = state, self.get_rates(epoch, 1)[0]
         logs = _pool_logs(evaluation.validation)
-        if E("DBG", 0): print(epoch, np.exp(_pool_logs(evaluation.training))[:6].round(5), np.exp(logs)[:6].round(5), round(score, 3), round(logs.mean(), 3), self._progress_epochs)
+        if E("DBG", 0):
+            print(
+                epoch,
+                np.exp(_pool_logs(evaluation.training))[:6].round(5),
+                np.exp(logs)[:6].round(5),
+                round(score, 3),
+                round(logs.mean(), 3),
+                self._progress_epochs,
+            )
         if self._is_progress(self._lowest_logs - logs, evaluation.log_errors):
             self._lowest_logs = np.minimum(self._lowest_logs, logs)
             self._progress_epochs = epoch_count
@@ -88,7 +98,9 @@ class Schedule(Generic[State]):
         has_stalled = epoch_count - self._progress_epochs >= timeout
         self._has_stalled |= has_stalled
         if has_stalled and epoch < self.decay_epochs.start:
-            length = max(round(E("DF", 1.0) * self._progress_epochs), self._timeout + self._warm_up_epochs)
+            length = max(
+                round(E("DF", 1.0) * self._progress_epochs), self._timeout + self._warm_up_epochs
+            )
             stop = min(epoch_count + length, self._settings.max_epochs)
             self.decay_epochs = range(epoch_count, stop)
             if not is_acceptable:

@@ -1,6 +1,5 @@
 """The training path that series and graphs share."""
 
-import os
 from functools import partial
 
 import numpy as np
@@ -36,7 +35,7 @@ def train_networks(
     models, training = [network.model for network in networks], config.training
     functions = get_stack_functions(models[0], config, len(models))
     # The whiteness penalty compares different runs, so it needs many short ones.
-    options = ({"run_length": int(os.environ["RL"])} if "RL" in os.environ else {}) if training.whitens_batches else {"run_length": 2}
+    options = {} if training.whitens_batches else {"run_length": 2}
     sampler = StackSampler(trainings, training.batch_size, **options)
     monitor = Monitor(trainings, validations, training.batch_size)
     read_rows, rng = make_row_reader(trainings), np.random.default_rng(settings.seed)
