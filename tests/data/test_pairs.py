@@ -7,6 +7,7 @@ import pytest
 from oracles import build_linear_model, make_autoregressive, solve_reference_sfa
 
 from keras_powersfa import PowerSFA, SeriesBatches, calibrate, delta_values
+from keras_powersfa._closed_form.moments import compute_series_moments
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa.baselines import LinearSFA
 
@@ -142,3 +143,49 @@ def test_array_of_trials_warns_but_video_does_not():
     with pytest.warns(UserWarning, match=r"list\(x\)"):
         SeriesBatches(trials)
     SeriesBatches(trials.transpose(1, 0, 2))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_moments_after_exclusions_match_a_direct_count(seed):
+    rng = np.random.default_rng(seed)
+    lag, window = int(rng.integers(1, 30)), int(rng.integers(1, 4))
+    boundaries = np.cumsum([0, *rng.integers(1, 60, 4), 90])
+    segments, row_count = np.c_[boundaries[:-1], boundaries[1:]], boundaries[-1]
+    x, row_order = rng.normal(size=(row_count, 2)), rng.permutation(row_count)
+    excluded = rng.choice(row_count, 6)
+    pairs = PairIndex(segments, lag, row_order).exclude_time_indices(excluded, window)
+    unusable = {t + offset for t in excluded for offset in range(window)}
+    starts = [t for start, stop in segments for t in range(start, stop - lag)]
+    expected = row_order[[(t, t + lag) for t in starts if not {t, t + lag} & unusable]]
+    pair_weights, row_weights = np.ones(row_count), np.isin(np.arange(row_count), expected) * 1.0
+    if seed % 2:
+        pair_weights = rng.integers(3, size=row_count) * 1.0
+        pairs, expected = (
+            pairs.apply_weights(pair_weights),
+            expected[pair_weights[expected[:, 0]] > 0],
+        )
+        row_weights = np.bincount(
+            expected.ravel(), pair_weights[expected[:, 0]].repeat(2), row_count
+        )
+
+    rows = pairs.get_rows(np.arange(pairs.row_count))
+    moments = compute_series_moments(np.array_split(x[rows], 5), pairs)
+    assert sorted(rows) == np.unique(expected).tolist()
+    np.testing.assert_allclose(moments.mean, np.average(x, 0, row_weights))
+    np.testing.assert_allclose(moments.covariance, np.cov(x.T, aweights=row_weights, bias=True))
+    steps, weights = x[expected[:, 1]] - x[expected[:, 0]], pair_weights[expected[:, 0]]
+    np.testing.assert_allclose(moments.step_covariance, steps.T * weights @ steps / weights.sum())
+    chained, is_pair_start = pairs.get_chained_rows(np.arange(pairs.row_count))
+    assert sorted(chained) == sorted(rows)
+    chained_pairs = np.c_[chained, np.roll(chained, -1)][is_pair_start]
+    assert sorted(chained_pairs.tolist()) == sorted(expected.tolist())
+
+
+def test_features_are_white_on_the_rows_around_codes_at_a_long_lag():
+    x, code_rows = make_autoregressive(9000, [0.9995, 0.999]), [700, 2500, 2600, 5000, 8000]
+    x[code_rows, 0] = -9999
+    with pytest.warns(UserWarning, match="5 outlier row"):
+        features = PowerSFA(network="linear", lag=450).fit_transform(x)
+    features = np.delete(features, [*code_rows, 250], axis=0)  # Row 250 pairs only with a code.
+    np.testing.assert_allclose(features.mean(axis=0), 0, atol=1e-4)
+    np.testing.assert_allclose(np.cov(features.T, bias=True), np.eye(2), atol=1e-4)

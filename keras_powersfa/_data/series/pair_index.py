@@ -12,6 +12,8 @@ There are three kinds of index:
 - A *paired row index* enumerates only the paired rows, in the order of their time indices.
 """
 
+from functools import cached_property
+
 import numpy as np
 
 from keras_powersfa._data.chunking import sample_indices
@@ -26,11 +28,23 @@ def has_too_few_pairs(pair_count: float, max_segment_length: int) -> bool:
     return pair_count < min(_MIN_PAIR_COUNT, max_segment_length / _MAX_ROWS_PER_PAIR)
 
 
+def _locate_in_ranges(
+    range_starts: np.ndarray, indices: np.ndarray
+) -> tuple[np.ndarray | int, np.ndarray]:
+    """Return the last range that starts at or before each index, and the offset from its start.
+
+    The offset is negative for an index before the first range.
+    """
+    ranges = 0 if len(range_starts) == 1 else np.searchsorted(range_starts[1:], indices, "right")
+    return ranges, indices - range_starts[ranges]
+
+
 class PairIndex:
     """The pairs within a set of segments, computed on demand from the segment bounds.
 
     Args:
-        segments: The start and stop time index of each segment.
+        segments: The start and stop time index of each segment, in ascending order. Segments may
+            share rows, but no pairs.
         lag: The distance in rows between the two rows of a pair.
         row_order: The row index at each time index; None if the two are equal.
         weights: For each row index, the weight of the pair that starts there.
@@ -51,43 +65,36 @@ class PairIndex:
         self.lag, self._row_order, self.weights = lag, row_order, weights
         self._segments = segments[segments[:, 1] - segments[:, 0] > lag]
         self._pair_counts = self._segments[:, 1] - self._segments[:, 0] - lag
-        # The distance between a pair's two paired row indices. It is less than `lag` in a segment
-        # shorter than `2 * lag`, whose middle rows are unpaired.
-        self._paired_lags = np.minimum(self._pair_counts, lag)
-        self._paired_starts = np.concatenate(
-            [[0], np.cumsum(self._pair_counts + self._paired_lags)]
-        )
-        self.segment_count = len(self._pair_counts)
-        self.row_count = int(self._paired_starts[-1])
-        self.pair_count = int(self._pair_counts.sum())
+        self.segment_count, self.pair_count = len(self._segments), int(self._pair_counts.sum())
+        # The paired rows are the union of each segment's earlier rows and its later rows.
+        starts, stops = self._segments.T
+        range_starts = np.sort(np.r_[starts, starts + lag], kind="stable")
+        range_stops = np.sort(np.r_[stops - lag, stops], kind="stable")
+        gaps = np.maximum(range_starts - np.r_[0, range_stops][:-1], 0)
+        is_new_range = (gaps > 0) | (np.arange(len(gaps)) == 0)
+        # For each contiguous range of paired rows, its first time index and paired row index.
+        self._time_starts = range_starts[is_new_range]
+        self._paired_starts = self._time_starts - np.cumsum(gaps)[is_new_range]
+        self.row_count = int(stops.max(initial=0) - gaps.sum())
+        # The paired row indices of each segment's first pair. Their distance holds for all its
+        # pairs, and is less than `lag` if there are unpaired rows in between.
+        self._earlier_starts = self._get_paired_row_indices(starts)
+        self._later_starts = self._get_paired_row_indices(starts + lag)
+        self._paired_lags = self._later_starts - self._earlier_starts
 
-    def _locate_in_segments(
-        self, paired_row_indices: np.ndarray
-    ) -> tuple[np.ndarray | int, np.ndarray]:
-        """Return the segment of each paired row, and its offset among the segment's paired rows."""
-        if self.segment_count == 1:
-            return 0, paired_row_indices
-        segment = np.searchsorted(self._paired_starts, paired_row_indices, side="right") - 1
-        return segment, paired_row_indices - self._paired_starts[segment]
-
-    def _compute_time_indices(self, segment: np.ndarray | int, offsets: np.ndarray) -> np.ndarray:
-        time_indices = self._segments[segment, 0] + offsets
-        if self.lag > 1:
-            paired_lags = self._paired_lags[segment]
-            time_indices += (offsets >= paired_lags) * (self.lag - paired_lags)
-        return time_indices
-
-    def _compute_row_indices(self, segment: np.ndarray | int, offsets: np.ndarray) -> np.ndarray:
-        time_indices = self._compute_time_indices(segment, offsets)
-        return time_indices if self._row_order is None else self._row_order[time_indices]
+    def _get_paired_row_indices(self, time_indices: np.ndarray) -> np.ndarray:
+        ranges, offsets = _locate_in_ranges(self._time_starts, time_indices)
+        return self._paired_starts[ranges] + offsets
 
     def get_rows(self, paired_row_indices: np.ndarray) -> np.ndarray:
         """Convert paired row indices to row indices."""
-        return self._compute_row_indices(*self._locate_in_segments(paired_row_indices))
+        time_indices = self.get_time_indices(paired_row_indices)
+        return time_indices if self._row_order is None else self._row_order[time_indices]
 
     def get_time_indices(self, paired_row_indices: np.ndarray) -> np.ndarray:
         """Convert paired row indices to time indices."""
-        return self._compute_time_indices(*self._locate_in_segments(paired_row_indices))
+        ranges, offsets = _locate_in_ranges(self._paired_starts, paired_row_indices)
+        return self._time_starts[ranges] + offsets
 
     def sample_rows(self, count: int) -> np.ndarray:
         """Return the row indices of up to `count` paired rows, sampled with a fixed seed."""
@@ -102,16 +109,16 @@ class PairIndex:
 
     def find_pairs_ending_at(self, paired_row_indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the earlier and the later paired row index of each pair that ends at one given."""
-        segment, offsets = self._locate_in_segments(paired_row_indices)
-        paired_lags = self._paired_lags[segment]
-        is_pair_end = offsets >= paired_lags
-        return (paired_row_indices - paired_lags)[is_pair_end], paired_row_indices[is_pair_end]
+        segment, offsets = _locate_in_ranges(self._later_starts, paired_row_indices)
+        is_pair_end = (offsets >= 0) & (offsets < self._pair_counts[segment])
+        earlier = self._earlier_starts[segment] + offsets
+        return earlier[is_pair_end], paired_row_indices[is_pair_end]
 
     def find_pairs_starting_at(
         self, paired_row_indices: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return whether a pair starts at each paired row index, and where it would end."""
-        segment, offsets = self._locate_in_segments(paired_row_indices)
+        segment, offsets = _locate_in_ranges(self._earlier_starts, paired_row_indices)
         return offsets < self._pair_counts[segment], paired_row_indices + self._paired_lags[segment]
 
     def get_pair_weights(self, paired_row_indices: np.ndarray) -> np.ndarray | None:
@@ -147,7 +154,10 @@ class PairIndex:
         `chain_indices` refer to the order of the paired rows in which every pair is adjacent: each
         segment's rows 0, lag, 2 lag, …, then 1, lag + 1, and so on.
         """
-        segment, offsets = self._locate_in_segments(chain_indices)
+        if self._chain_order is not None:
+            indices = self._chain_order[chain_indices]
+            return self.get_rows(indices), self.find_pairs_starting_at(indices)[0]
+        segment, offsets = _locate_in_ranges(self._earlier_starts, chain_indices)
         pair_count, chain_count = self._pair_counts[segment], self._paired_lags[segment]
         if self.lag > 1:
             # The first `long_chain_count` chains have one row more than `short_length`.
@@ -159,7 +169,14 @@ class PairIndex:
             )
             offsets = chain + index_in_chain * chain_count
         is_pair_start = np.broadcast_to(offsets < pair_count, chain_indices.shape)
-        return self._compute_row_indices(segment, offsets), is_pair_start
+        return self.get_rows(self._earlier_starts[segment] + offsets), is_pair_start
+
+    @cached_property
+    def _chain_order(self) -> np.ndarray | None:
+        """The paired row index at each chain index, if chains cross segments; else None."""
+        if (self._segments[1:, 0] >= self._segments[:-1, 1]).all():
+            return None
+        return np.argsort(self.get_time_indices(np.arange(self.row_count)) % self.lag, stable=True)
 
     def get_start_indices(self, pair_indices: np.ndarray) -> np.ndarray:
         """Return the time index at which each pair starts. Pairs are enumerated in time order."""
@@ -176,7 +193,7 @@ class PairIndex:
         """Return the pairs that start in one of `intervals` or, with `inside=False`, in none.
 
         `intervals` has rows of (start, stop) time indices. If fewer than `lag` consecutive pairs
-        are removed, the segments on either side overlap, and their shared rows count in both.
+        are removed, the segments on either side overlap.
         """
         start_ranges = self._segments - [0, self.lag]
         boundaries = np.union1d(start_ranges, intervals)
