@@ -280,3 +280,31 @@ def test_a_level_with_a_clearer_time_name_makes_the_index_ambiguous(names, dtype
     table = make_indexed_frame([np.asarray(UNITS).astype(dtype), STEPS], names)
     with pytest.raises(ValueError, match="ambiguous"):
         list_segments(table)
+
+
+@pytest.mark.parametrize("name", ["time", "hour", "time_s", "frameIndex", "sample", None])
+@pytest.mark.parametrize("convert", [pd.to_datetime, pd.to_timedelta])
+def test_dates_with_a_step_counter_are_ambiguous(name, convert):
+    table = make_indexed_frame([convert(UNITS, unit="D"), STEPS], ["date", name])
+    with pytest.raises(ValueError, match="ambiguous.*date"):
+        list_segments(table)
+    assert list_segments(table, table.index.get_level_values(1)) == UNIT_SEGMENTS
+
+
+@pytest.mark.parametrize("steps", [STEPS, [f"09:{step:02}" for step in STEPS]])
+def test_dates_with_a_time_level_are_ambiguous_in_either_order(steps):
+    table = make_indexed_frame([pd.to_datetime(UNITS, unit="D"), steps], ["date", "time"])
+    for candidate in (table, table.swaplevel()):
+        with pytest.raises(ValueError, match="ambiguous"):
+            list_segments(candidate)
+
+
+def test_dates_remain_the_time_beside_labels_and_coarser_units():
+    dates = pd.to_datetime(STEPS, unit="D")
+    for levels, names in [
+        ([dates, UNITS], ["date", "store"]),
+        ([UNITS, dates], None),
+        ([UNITS, pd.to_timedelta(STEPS, "s")], ["day", "time"]),
+        ([UNITS, pd.to_datetime(365 * UNITS + STEPS, unit="D")], ["year", "date"]),
+    ]:
+        assert list_segments(make_indexed_frame(levels, names)) == UNIT_SEGMENTS

@@ -15,6 +15,7 @@ _TIME_WORDS = {
 }
 # Finest first. Such a level can also label recordings, so it ranks below `_TIME_WORDS`.
 _UNIT_WORDS = ("ms", "second", "minute", "hour", "day", "date", "week", "month", "quarter", "year")
+_COUNTER_WORDS = {"sample", "row", "index", "offset"}
 _LABEL_WORDS = {
     *("id", "subject", "participant", "patient", "user", "device", "sensor", "unit", "group"),
     *("recording", "session", "trial", "run", "episode", "trajectory"),
@@ -40,10 +41,10 @@ def find_time_level(index: Any, default: int | None = None) -> int | None:
         level, is_certain = _find_counter_level(index.names, numeric_levels)
     else:  # In an index with duplicate entries, numeric levels are labels, not step counters.
         return None
-    if not contains_timestamps(index.levels[level]) and (
-        rivals := _find_rival_levels(index, level)
-    ):
-        candidates, is_certain = sorted({level, *rivals}), False
+    has_timestamps = contains_timestamps(index.levels[level])
+    find_other_candidates = _find_step_levels if has_timestamps else _find_clearer_levels
+    if other_candidates := find_other_candidates(index, level):
+        candidates, is_certain = sorted({level, *other_candidates}), False
     if not is_certain and default is None:
         names = [n if index.names[n] is None else index.names[n] for n in candidates]
         raise ValueError(
@@ -54,7 +55,26 @@ def find_time_level(index: Any, default: int | None = None) -> int | None:
     return level if is_certain else default
 
 
-def _find_rival_levels(index: Any, level: int) -> list[int]:
+def _find_step_levels(index: Any, level: int) -> list[int]:
+    """Return the levels that may count steps within each of the timestamps of `level`."""
+    time_words = {*_TIME_WORDS, *_UNIT_WORDS}
+
+    def may_count_steps(other: int) -> bool:
+        name = index.names[other]
+        if index.levels[other].dtype.kind not in "iuf":
+            return _is_named_only_by(name, time_words)
+        is_counter = other > level and (name is None or _is_named_only_by(name, _COUNTER_WORDS))
+        is_row_counter = len(np.unique(index.codes[other])) == len(index)
+        return not is_row_counter and (is_counter or _contains_word(name, time_words))
+
+    return [
+        n
+        for n in range(index.nlevels)
+        if n != level and may_count_steps(n) and not _is_refinement(index, level, n)
+    ]
+
+
+def _find_clearer_levels(index: Any, level: int) -> list[int]:
     """Return the levels whose names suggest the time more clearly than that of numeric `level`."""
     name, time_words = index.names[level], {*_TIME_WORDS, *_UNIT_WORDS}
     is_innermost = level == index.nlevels - 1
@@ -91,7 +111,7 @@ def _is_named_only_by(name: Any, words: Collection[str]) -> bool:
 
 def _is_refinement(index: Any, level: int, outer_level: int) -> bool:
     """Whether `level` is an offset from `outer_level`, or each of its values has only one there."""
-    if isinstance(index.levels[level][0], time | timedelta):
+    if outer_level < level and isinstance(index.levels[level][0], time | timedelta):
         return True
     codes, outer_codes = index.codes[level], index.codes[outer_level]
     outer_by_code = np.zeros(len(index.levels[level]), outer_codes.dtype)
