@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ URL = (
 )
 _TOPOLOGY_FILENAME = "ala2.pdb"
 _TRAJECTORY_COUNT = 10
+_DCD_HEADER_BYTES = 276
 
 
 def load_alanine_dipeptide(
@@ -73,11 +75,7 @@ def load_alanine_dipeptide(
     )
 
     topology = mdtraj.load_pdb(str(directory / _TOPOLOGY_FILENAME), standard_names=False).topology
-    runs = []
-    for filename in filenames:
-        # Unlike `mdtraj.load`, this keeps the file's ångströms, with no rounding by a conversion.
-        with mdtraj.open(str(directory / filename)) as file:
-            runs.append(file.read()[0])
+    runs = [_read_positions(directory / filename, topology.n_atoms) for filename in filenames]
     positions = np.concatenate(runs)
     frames = mdtraj.Trajectory(positions / 10, topology)
     heavy_atoms = [atom for atom in topology.atoms if atom.element.symbol != "H"]
@@ -90,3 +88,12 @@ def load_alanine_dipeptide(
         "trajectory": np.repeat(indices, [len(run) for run in runs]).astype(np.uint8),
         "atom_names": np.array([f"{atom.residue.name}:{atom.name}" for atom in heavy_atoms]),
     }
+
+
+def _read_positions(path: Path, atom_count: int) -> NDArray[np.float32]:
+    """Returns (frames, atoms, 3) in ångströms. MDTraj's DCD reader fails on a non-ASCII path.
+
+    In the pinned files, a frame is one record per axis, with its length before and after it.
+    """
+    records = np.fromfile(path, "<f4", offset=_DCD_HEADER_BYTES).reshape(-1, 3, atom_count + 2)
+    return records[:, :, 1:-1].transpose(0, 2, 1)

@@ -8,14 +8,19 @@ import threading
 import pooch
 import pytest
 
-from keras_powersfa.datasets import _alanine_dipeptide, _phone_sensors, smallnorb
+from keras_powersfa.datasets import (
+    _alanine_dipeptide,
+    _phone_sensors,
+    _tennessee_eastman,
+    smallnorb,
+)
 
 
 @pytest.fixture(autouse=True)
 def cache_directory(tmp_path, monkeypatch):
     """Isolates every test from the user's cache directory and from the real URLs."""
     monkeypatch.setattr(pooch, "os_cache", lambda name: tmp_path / "cache")
-    for module in (_alanine_dipeptide, _phone_sensors, smallnorb):
+    for module in (_alanine_dipeptide, _phone_sensors, _tennessee_eastman, smallnorb):
         monkeypatch.setattr(module, "URL", "unset://")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     return tmp_path / "cache"

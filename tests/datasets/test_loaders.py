@@ -11,13 +11,20 @@ from numpy.testing import assert_allclose, assert_array_equal
 from keras_powersfa.datasets import (
     _alanine_dipeptide,
     _phone_sensors,
+    _tennessee_eastman,
     load_alanine_dipeptide,
     load_phone_sensors,
+    load_tennessee_eastman,
 )
 from keras_powersfa.datasets._download import read_checksums
 
 # Read before the fixtures replace them.
-PUBLIC_URLS = {"alanine_dipeptide": _alanine_dipeptide.URL, "phone_sensors": _phone_sensors.URL}
+PUBLIC_URLS = {
+    "alanine_dipeptide": _alanine_dipeptide.URL,
+    "phone_sensors": _phone_sensors.URL,
+    "tennessee_eastman": _tennessee_eastman.URL,
+}
+NON_ASCII_NAME = "Jörg 数据"
 GENERATED_FILES = {
     "labels.txt": "1 1 5 2 3\n2 7 1 1 1\n2 7 4 2 2\n",
     "acc_exp01_user01.txt": "0.9996 0 -0.0014\n" * 4,
@@ -40,8 +47,10 @@ def phone_server(tmp_path, start_server, monkeypatch):
 
 
 def test_urls_and_checksums_are_those_of_the_pinned_files(data_dir):
-    with open(data_dir / "originals" / "checksums.tsv", encoding="utf-8") as file:
-        rows = list(csv.DictReader(file, delimiter="\t"))
+    rows = []
+    for name in ("originals", "tennessee_eastman"):
+        with open(data_dir / name / "checksums.tsv", encoding="utf-8") as file:
+            rows += csv.DictReader(file, delimiter="\t")
     url_template = "https://raw.githubusercontent.com/{repository}/{commit}/{path}"
     assert {
         f"{url}/{filename}": checksum
@@ -65,12 +74,12 @@ def test_urls_and_checksums_are_those_of_the_pinned_files(data_dir):
     ids=["alanine", "phones"],
 )
 def test_original_files_give_the_reference_arrays(
-    data_dir, start_server, module, load, parameter, group_name, filename
+    data_dir, start_server, tmp_path, module, load, parameter, group_name, filename
 ):
     start_server(data_dir / "originals", module)
     reference = dict(np.load(data_dir / filename))
 
-    arrays = load(**{parameter: [0]})
+    arrays = load(tmp_path / NON_ASCII_NAME, **{parameter: [0]})
 
     assert arrays.keys() == reference.keys()
     for name, array in arrays.items():
@@ -81,6 +90,19 @@ def test_original_files_give_the_reference_arrays(
             assert_allclose(array, expected, atol=1e-5, strict=True)
         else:
             assert_array_equal(array, expected, strict=True)
+
+
+def test_the_plant_runs_equal_their_files(data_dir, start_server, tmp_path):
+    source = data_dir / "tennessee_eastman"
+    start_server(source, _tennessee_eastman)
+    arrays = load_tennessee_eastman(tmp_path / NON_ASCII_NAME, faults=[4, 1])
+    files = [np.loadtxt(source / f"d0{number}_te.dat") for number in (0, 1, 4)]
+    assert_array_equal(arrays["sensors"], np.vstack([np.loadtxt(source / "d00.dat").T, *files]))
+    runs = np.repeat(["d00", "d00_te", "d01_te", "d04_te"], [500, 960, 960, 960])
+    assert_array_equal(arrays["run"], runs)
+    assert_array_equal(arrays["fault"], np.repeat([0, 1, 0, 4], [1620, 800, 160, 800]))
+    assert arrays["columns"][[0, 40, 41, 51]].tolist() == ["XMEAS1", "XMEAS41", "XMV1", "XMV11"]
+    assert_array_equal(np.flatnonzero(arrays["is_continuous"]), np.r_[:22, 41:52])
 
 
 def test_recordings_are_concatenated_and_labelled(phone_server):
@@ -129,6 +151,8 @@ def test_invalid_indices_raise_before_any_download(indices, cache_directory):
         load_phone_sensors(recordings=indices)
     with pytest.raises(ValueError, match="trajectories"):
         load_alanine_dipeptide(trajectories=indices)
+    with pytest.raises(ValueError, match="faults"):
+        load_tennessee_eastman(faults=indices)
     assert not cache_directory.exists()
 
 
