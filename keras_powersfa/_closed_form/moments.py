@@ -172,6 +172,16 @@ def compute_series_moments(chunks: Chunks, pairs: PairIndex) -> Moments:
     return moments
 
 
+def compute_pair_covariance(features: np.ndarray, pairs: PairIndex) -> np.ndarray:
+    """Return the joint covariance of the earlier and the later rows of `pairs`."""
+    earlier, later = pairs.find_pairs_ending_at(np.arange(pairs.row_count))
+    moments = Moments.empty(2 * features.shape[1])
+    for chunk in iter_index_chunks(len(earlier), get_chunk_size(len(moments.mean))):
+        rows = np.c_[features[earlier[chunk]], features[later[chunk]]]
+        moments.add_rows(rows, pairs.get_pair_weights(earlier[chunk]))
+    return moments.covariance
+
+
 def compute_graph_moments(
     values: NodeValues, adjacency: sparse.csr_array, node_weights: np.ndarray | None = None
 ) -> Moments:

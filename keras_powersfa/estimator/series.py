@@ -77,11 +77,11 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         delta_values_: Δ-value of each feature on the training data, slowest first.
         held_out_delta_values_: The same on rows that the features were not fitted to; `fit` warns
             where it is much higher. None if the series is too short to hold any out.
-        timescales_: Rows until each feature's autocorrelation falls to 1/e, if it decays
-            exponentially: `−lag / ln(1 − Δ/2)`, and 0 for Δ ≥ 2. Where several runs start out of
-            equilibrium, they come from a regression of later on earlier features instead. For an
-            oscillation it is the decay time of the amplitude. It is infinite where the data
-            shows no decay.
+        timescales_: Rows in which each feature's autocorrelation falls by a factor of e. For a
+            noisy feature it is measured between `lag` and a longer shift, so that white noise
+            cancels. Otherwise it is `−lag / ln(1 − Δ/2)` and 0 for Δ ≥ 2, or from a regression if
+            several runs start out of equilibrium. For an oscillation it is the decay time of the
+            amplitude. It is infinite where the data shows no decay.
         periods_: Each feature's period in rows; infinite without a significant oscillation.
         time_step_: The time from one row to the next, in the unit of `times`; in seconds for
             datetimes, and 1 without times.

@@ -101,9 +101,9 @@ def implied_timescales(
     """Fit a clone of the estimator at each lag, and find the timescales of its features.
 
     A real process shows as a plateau. The timescales come from regressing later features on
-    earlier ones, so runs may start out of equilibrium. The intervals come from resampling 50
-    groups of recordings, or 50 blocks of rows where recordings are few. They leave out the error
-    of the features themselves, which shortens timescales and shrinks as the lag grows.
+    earlier ones, so runs may start out of equilibrium. The intervals come from the spread of 50
+    blocks of consecutive pairs. They leave out noise in the features themselves, which shortens
+    timescales and matters less as the lag grows; `PowerSFA.timescales_` corrects for it.
 
     SFA misses an oscillation at a lag where its phase is reversed. So features that oscillate are
     also evaluated at the longer lags, and replace those fitted there if they decay more slowly.
@@ -141,13 +141,11 @@ def implied_timescales(
     for lag in sorted(set(lag_list)):
         fits = [*oscillating_fits, clone(estimator).set_params(lag=lag).fit(X, **series_arguments)]
         series = fits[-1].read_series(X, **series_arguments)
-        kinetics = [_build_kinetics_estimator(fitted, series) for fitted in fits]
-        estimates = [candidate.estimate_by_regression() for candidate in kinetics]
+        tables = [_estimate_at_lag(fitted, series) for fitted in fits]
         with np.errstate(divide="ignore"):
-            best = np.argmax([np.exp(-2 * lag / timescales).sum() for timescales, _ in estimates])
-        timescales, periods = estimates[best]
+            best = np.argmax([np.exp(-2 * lag / table[0]).sum() for table in tables])
+        timescales, *_, periods = table = tables[best]
         oscillating_fits = [fits[best]] if np.isfinite(periods).any() else []
-        table = np.stack([timescales, *kinetics[best].compute_intervals(), periods])
         results[lag] = series.time_step * table[:, np.argsort(-timescales, kind="stable")]
     timescales, low, high, periods = np.stack([results[lag] for lag in lag_list], axis=1)
     return ImpliedTimescales(
@@ -155,7 +153,7 @@ def implied_timescales(
     )
 
 
-def _build_kinetics_estimator(fitted: Any, series: Series) -> KineticsEstimator:
+def _estimate_at_lag(fitted: Any, series: Series) -> np.ndarray:
     paired_rows = series.pairs.get_rows(np.arange(series.pairs.row_count))
     features = fitted.compute_features(series.recordings)[paired_rows]
-    return KineticsEstimator(features, series.pairs, series.recordings.window)
+    return KineticsEstimator(features, series.pairs, series.recordings.window).estimate_at_lag()

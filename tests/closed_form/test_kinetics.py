@@ -97,6 +97,55 @@ def test_reversible_timescales_follow_from_the_deltas():
     assert_allclose(estimate_kinetics(x, 4, lag=2).timescales, expected)
 
 
+def add_noise(x, noise_ratio, seed=0):
+    """Add white noise of `noise_ratio` times each column's standard deviation."""
+    return x + noise_ratio * x.std(axis=0) * np.random.default_rng([1, seed]).normal(size=x.shape)
+
+
+@pytest.mark.parametrize("noise_ratio", [0.03, 0.3, 1])
+@pytest.mark.parametrize(("timescale", "lag"), [(3, 1), (200, 1), (200, 10)])
+def test_white_noise_leaves_the_timescale_unchanged(noise_ratio, lag, timescale):
+    source = make_autoregressive(50_000, [np.exp(-1 / timescale)])
+    expected = -1 / np.log(np.corrcoef(source[:-1, 0], source[1:, 0])[0, 1])
+    timescales, periods = estimate_kinetics(add_noise(source, noise_ratio), 1, lag)
+    assert_allclose(timescales, expected, rtol=0.2)
+    assert np.isinf(periods).all()
+
+
+@pytest.mark.parametrize("component_count", [1, 2])
+def test_unequal_noise_leaves_a_rotation_unchanged(component_count):
+    x = add_noise(make_rotation()[:, :2], np.array([1, 0.3]))
+    timescales, periods = estimate_kinetics(x, component_count)
+    assert_allclose(timescales, 200, rtol=0.2)
+    assert_allclose(periods, 2 * np.pi / 0.3, rtol=0.01)
+
+
+def test_noisy_runs_may_start_out_of_equilibrium():
+    innovations = np.random.default_rng(0).normal(size=(1000, 60, 1)) * np.sqrt(1 - 0.95**2)
+    runs = signal.lfilter([1], [1, -0.95], innovations, axis=1) + 3 * 0.95 ** np.arange(60)[:, None]
+    timescales, _ = estimate_kinetics(list(add_noise(runs, 1)), 1)
+    assert_allclose(timescales, -1 / np.log(0.95), rtol=0.1)
+
+
+STEPS = np.arange(10_000.0)[:, None]
+UNDAMPED = {
+    "trend": (STEPS, np.inf),
+    "fast sine": (np.sin(2 * np.pi * STEPS / 7.3), 7.3),
+    "sine of five cycles": (np.sin(2 * np.pi * STEPS / 2000), 2000),
+    "square wave": (np.sign(np.sin(STEPS / 20)), 40 * np.pi),
+    "recording identity": (np.random.default_rng(0).normal(size=(500, 1, 1)).repeat(20, 1), np.inf),
+}
+
+
+@pytest.mark.parametrize("noise_ratio", [0.1, 1])
+@pytest.mark.parametrize("name", UNDAMPED)
+def test_noisy_signals_without_decay_have_infinite_timescales(name, noise_ratio):
+    x, period = add_noise(UNDAMPED[name][0], noise_ratio), UNDAMPED[name][1]
+    timescales, periods = estimate_kinetics(list(x) if x.ndim == 3 else x, 1)
+    assert np.isinf(timescales).all()
+    assert_allclose(periods, period, rtol=0.01)
+
+
 def test_a_single_short_state_has_a_finite_timescale():
     state = np.repeat([0, 1, 0], [4000, 30, 6000])
     assert_allclose(estimate_kinetics(state, 1).timescales, 30, rtol=0.05)

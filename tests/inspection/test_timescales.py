@@ -17,6 +17,27 @@ def test_the_intervals_cover_the_truth_at_their_nominal_rate():
     assert np.mean(covered, axis=0).min() >= 0.85
 
 
+def make_noisy_decay():
+    noise = np.random.default_rng(1).normal(size=(20_000, 1))
+    return make_autoregressive(20_000, [np.exp(-1 / 50)]) + noise
+
+
+def test_only_the_attribute_corrects_for_noise():
+    x, lags = make_noisy_decay(), np.array([1, 20])
+    slopes = [np.polyfit(x[:-lag, 0], x[lag:, 0], 1)[0] for lag in lags]
+    scan = implied_timescales(LinearSFA(1), x, lags)
+    np.testing.assert_allclose(scan.timescales[:, 0], -lags / np.log(slopes))
+    assert PowerSFA(1, network="linear").fit(x).timescales_[0] == pytest.approx(50, rel=0.2)
+
+
+@pytest.mark.slow
+def test_noise_leaves_the_timescales_of_network_features_unchanged():
+    # The second feature is the square of the source, with half its timescale.
+    sfa = PowerSFA(2, random_state=0).fit(make_noisy_decay())
+    assert not sfa.is_linear_
+    np.testing.assert_allclose(sfa.timescales_, [50, 25], rtol=0.2)
+
+
 def test_units_and_the_plot():
     x = make_autoregressive(5000, [0.9, 0.5])
     rows = implied_timescales(LinearSFA(2), x, [1, 3])

@@ -231,13 +231,3 @@ class PairIndex:
             weights = np.zeros_like(self.weights)
             weights[rows[:-max_lag_jitter]] = self.weights[rows[max_lag_jitter:]]
         return PairIndex(segments, self.lag + max_lag_jitter, self._row_order, weights)
-
-    def assign_blocks(self, count: int) -> np.ndarray:
-        """Return each pair's block index, for up to `count` approximately independent blocks.
-
-        Blocks consist of whole segments if there are at least `count` and none has more than twice
-        the mean block size. Otherwise they consist of consecutive pairs.
-        """
-        if self.segment_count >= count and self._pair_counts.max() <= 2 * self.pair_count / count:
-            return np.repeat(np.arange(self.segment_count) % count, self._pair_counts)
-        return np.arange(self.pair_count) * min(count, self.pair_count) // self.pair_count
