@@ -8,10 +8,20 @@ import textwrap
 from pathlib import Path
 
 import keras_powersfa
-from keras_powersfa import baselines, datasets, inspection, plots
+from keras_powersfa import baselines, datasets, inspection, monitoring, plots
 
 PAGE_PATH = Path(__file__).with_name("api.md")
-DOCUMENTED_METHODS = ("fit", "transform", "inverse_transform", "score", "plot", "neighbor_graph")
+DOCUMENTED_METHODS = (
+    "fit",
+    "transform",
+    "inverse_transform",
+    "score",
+    "predict",
+    "decision_function",
+    "compute_contributions",
+    "plot",
+    "neighbor_graph",
+)
 INTRODUCTION = """Generated from the docstrings by `docs/make_api.py`. The examples take `np`,
 `keras` and the names on this page as imported, each from the module that heads its section."""
 
@@ -54,7 +64,15 @@ def iter_public_modules():
         for module_info in pkgutil.iter_modules(datasets.__path__)
         if not module_info.name.startswith("_")
     ]
-    for module in (keras_powersfa, inspection, baselines, plots, datasets, *dataset_modules):
+    for module in (
+        keras_powersfa,
+        inspection,
+        monitoring,
+        baselines,
+        plots,
+        datasets,
+        *dataset_modules,
+    ):
         defined_names = [
             name
             for name, value in vars(module).items()

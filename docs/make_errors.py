@@ -12,6 +12,7 @@ SECTIONS = {
     "Layers and losses": ("layers", "solvers", "losses", "metrics", "_backend"),
     "Calibration": ("calibration", "callbacks"),
     "Estimators": ("_base", "estimator"),
+    "Monitoring": ("monitoring",),
     "Baselines": ("baselines",),
     "Inspection and plots": ("inspection", "plots"),
     "Data sets and experiments": ("datasets", "paper", "cli"),

@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from keras_powersfa._data.io.tensors import convert_to_numpy
 
 _MAX_ANNOTATED_FEATURES = 6
+# The lowest and highest value that a control chart draws, relative to the limit.
+_CHART_RANGE = 1e-3, 1e9
 
 
 def plot_features(
@@ -43,9 +45,7 @@ def plot_features(
     """
     table = _validate_features(features)
     n_rows, n_features = table.shape
-    x_values = (
-        np.arange(n_rows) if times is None else _validate_vector(times, n_rows, "times", "row")
-    )
+    x_values = _validate_times(times, n_rows)
     tick_labels = [f"$y_{{{number}}}$" for number in range(1, n_features + 1)]
     if deltas is not None:
         values = _validate_vector(deltas, n_features, "deltas", "feature")
@@ -210,6 +210,53 @@ def plot_history(history: Mapping[str, Sequence[float]], *, ax: Axes | None = No
     return ax
 
 
+def plot_control_chart(
+    statistics: ArrayLike,
+    limits: ArrayLike,
+    *,
+    times: ArrayLike | None = None,
+    names: Sequence[str] = ("T²", "Te²", "S²", "Se²"),
+    axes: Sequence[Axes] | None = None,
+) -> list[Axes]:
+    """Draws each statistic over time on a logarithmic axis, with its limit and its alarms.
+
+    Args:
+        statistics: Of shape (time, statistics), such as a result of `SlowFeatureMonitor.transform`.
+        limits: A limit per statistic, such as the monitor's `limits_`.
+        times: Numbers or datetimes for the horizontal axis; by default the row indices.
+        names: A label per statistic.
+        axes: One Axes per statistic; by default those of a new figure.
+
+    Returns:
+        The Axes of each statistic.
+
+    Raises:
+        ValueError: If `limits`, `names` or `times` does not match the shape of `statistics`.
+
+    Example:
+        >>> x = two_sources(3000)[0]
+        >>> monitor = SlowFeatureMonitor().fit(x[:2000])
+        >>> axes = plot_control_chart(monitor.transform(x[2000:]), monitor.limits_)
+    """
+    table = _validate_features(statistics, "statistics")
+    x_values, count = _validate_times(times, len(table)), table.shape[1]
+    limit_values = _validate_vector(limits, count, "limits", "statistic")
+    labels = _validate_vector(names, count, "names", "statistic")
+    if axes is None:
+        figure = plt.figure(figsize=(7, 0.6 + 1.3 * count), layout="constrained")
+        axes = list(figure.subplots(count, sharex=True, squeeze=False)[:, 0])
+    for ax, values, limit, label in zip(axes, table.T, limit_values, labels, strict=True):
+        # Infinite values would not be drawn, and values near 0 would take up most of the axis.
+        values = np.clip(values, limit * _CHART_RANGE[0], limit * _CHART_RANGE[1])
+        ax.plot(x_values, values, linewidth=0.8)
+        ax.plot(x_values[values > limit], values[values > limit], ".", color="C3", markersize=3)
+        ax.axhline(limit, color="0.2", linestyle="--", linewidth=1)
+        ax.set(ylabel=label, yscale="log")
+        ax.margins(x=0)
+    axes[-1].set_xlabel("Time step" if times is None else "Time")
+    return list(axes)
+
+
 def get_or_create_axes(ax: Axes | None, projection: str | None = None) -> Axes:
     """Returns `ax`, or the Axes of a new pyplot figure if it is None."""
     return plt.figure(layout="constrained").add_subplot(projection=projection) if ax is None else ax
@@ -221,11 +268,15 @@ def _plot_one_based_curve(ax: Axes, values: ArrayLike, style: str, **options: An
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
-def _validate_features(features: ArrayLike) -> NDArray[np.float64]:
+def _validate_times(times: ArrayLike | None, count: int) -> NDArray[Any]:
+    return np.arange(count) if times is None else _validate_vector(times, count, "times", "row")
+
+
+def _validate_features(features: ArrayLike, argument: str = "features") -> NDArray[np.float64]:
     table = np.asarray(convert_to_numpy(features), dtype=np.float64)
     if table.ndim not in (1, 2) or table.size == 0:
         raise ValueError(
-            f"`features` must have the shape (rows, features); received {table.shape}. "
+            f"`{argument}` must have the shape (rows, {argument}); received {table.shape}. "
             "For a list of recordings, pass one of them, or join them with np.concatenate."
         )
     return table.reshape(len(table), -1)

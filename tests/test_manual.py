@@ -89,7 +89,7 @@ for estimator_class in (GraphPowerSFA, PowerSFA):
 @pytest.mark.manual
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebook_runs(path, tmp_path, request):
-    if any(name in path.stem for name in ("norb", "kinetics", "phone")):
+    if any(name in path.stem for name in ("norb", "kinetics", "phone", "monitoring")):
         request.getfixturevalue("data_dir")
     notebook = nbformat.read(path, as_version=4)
     assert any(cell.get("outputs") for cell in notebook.cells), f"{path.name} has no saved outputs"

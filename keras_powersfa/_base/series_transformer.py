@@ -45,6 +45,15 @@ class SeriesTransformer(SlowTransformer):
         recordings, window = super().read_inputs(X), self._fitted_window
         if window == 1:
             return recordings
+        return make_windows(
+            recordings, window, self._segment_inputs(X, recordings, times, groups, window)
+        )
+
+    def _segment_inputs(
+        self, X: Any, recordings: Recordings, times: Any, groups: Any, online_row_count: int
+    ) -> Segmentation:
+        """Return the segments of `X`. The output of one new row reads `online_row_count` rows."""
+        window = self._fitted_window
         segmentation = find_segments(
             X, recordings.starts, times, groups, is_list=recordings.is_list
         )
@@ -52,12 +61,12 @@ class SeriesTransformer(SlowTransformer):
             raise ValueError(
                 f"The input has no complete window: window={window} needs that many consecutive "
                 f"rows, and the longest segment has {max_length}. For the features of one new row, "
-                f"pass the last {window} rows, and take the last output."
+                f"pass the last {online_row_count} rows, and take the last output."
             )
-        # Input of exactly one window is online use, where the caller has assembled the window.
-        if np.diff(recordings.starts).max() > window:
+        # In online use, the caller has assembled the rows.
+        if np.diff(recordings.starts).max() > online_row_count:
             self._require_metadata(segmentation, recordings.is_list)
-        return make_windows(recordings, window, segmentation)
+        return segmentation
 
     @property
     def _fitted_window(self) -> int:

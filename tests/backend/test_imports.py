@@ -17,7 +17,7 @@ LEVELS = [
     ["layers", "baselines", "plots"],
     ["calibration", "callbacks"],
     ["estimator"],
-    ["inspection", "__init__"],
+    ["inspection", "monitoring", "__init__"],
     ["paper", "cli", "__main__"],
 ]
 LEVEL_INDICES = {name: index for index, names in enumerate(LEVELS) for name in names}

@@ -286,7 +286,7 @@ def test_a_level_with_a_clearer_time_name_makes_the_index_ambiguous(names, dtype
 @pytest.mark.parametrize("convert", [pd.to_datetime, pd.to_timedelta])
 def test_dates_with_a_step_counter_are_ambiguous(name, convert):
     table = make_indexed_frame([convert(UNITS, unit="D"), STEPS], ["date", name])
-    with pytest.raises(ValueError, match="ambiguous.*date"):
+    with pytest.raises(ValueError, match=r"ambiguous.*date"):
         list_segments(table)
     assert list_segments(table, table.index.get_level_values(1)) == UNIT_SEGMENTS
 
