@@ -140,13 +140,24 @@ def test_no_estimator_hides_a_large_fault(estimator):
     assert_allclose(restored.transform(TEST), monitor.transform(TEST), rtol=1e-4)
 
 
-def test_codes_in_the_training_rows_are_excluded(monitor):
+@pytest.mark.parametrize("estimator", [None, LinearSFA(3, lag=4, window=2)])
+def test_codes_in_the_training_rows_are_excluded(estimator):
+    monitor = SlowFeatureMonitor(estimator).fit(TRAIN)
     x, rows = TRAIN.copy(), [100, 1500, 1501, 2900]
     x[rows, 2] = -9999
     with pytest.warns(UserWarning, match="excludes 4 row"):
-        fitted = SlowFeatureMonitor().fit(x)
+        fitted = SlowFeatureMonitor(estimator).fit(x)
     assert fitted.glitch_rows_.tolist() == rows
     assert_allclose(fitted.limits_, monitor.limits_, rtol=0.02)
+    assert_allclose(fitted.delta_values_[:3], monitor.delta_values_[:3], rtol=0.02)
+
+
+@pytest.mark.filterwarnings("error")
+def test_te2_still_watches_redundant_columns_if_all_features_are_slow():
+    monitor = SlowFeatureMonitor(n_slow=8).fit(add_redundant_columns(TRAIN))
+    x = add_redundant_columns(TEST)
+    assert np.mean(monitor.predict(x) == -1) < 0.03
+    assert (monitor.predict(x + (np.arange(12) == 9)) == -1).all()
 
 
 def test_a_rare_switch_leaves_the_limits_low_and_a_fault_in_training_warns(monitor):

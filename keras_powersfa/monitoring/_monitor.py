@@ -144,30 +144,30 @@ class SlowFeatureMonitor(OutlierMixin, SeriesTransformer):
         pairs, outlier_rows = self._exclude_outliers(recordings, segmentation, pairs, window)
         folds = _split_folds(pairs, windows)
         order = segmentation.row_order
+        time_indices = np.arange(windows.row_count) if order is None else np.argsort(order)
 
-        def fit_inputs(block: slice | None = None) -> _Inputs:
+        def fit_inputs(excluded: np.ndarray) -> _Inputs:
+            """Fit `estimator` without the pairs that read one of the `excluded` time indices."""
             if self.estimator is None:
                 return _Inputs(windows, None)
-            estimator, weights = clone(self.estimator).set_params(window=window), None
-            if block is not None:
-                weights, span = np.ones(windows.row_count), window + (estimator.lag or window)
-                rows = slice(max(block.start - span, 0), block.stop + window)
-                weights[rows if order is None else order[rows]] = 0
+            estimator = clone(self.estimator).set_params(window=window)
+            starts = np.r_[excluded, excluded - (estimator.lag or window)][:, None] + range(window)
+            weights = np.where(np.isin(time_indices, starts), 0.0, 1.0) if len(excluded) else None
             return _Inputs(windows, estimator.fit(X, None, times, groups, weights))
 
-        inputs = fit_inputs()
+        inputs = fit_inputs(time_indices[outlier_rows])
         model = inputs.fit_model(pairs)
         slow_count = self._select_slow_count(model, inputs.estimator, window, pairs.pair_count)
         held_out = []
         for block, training, validation in folds:
             with warnings.catch_warnings(action="ignore"):  # They repeat those of the first fit.
-                fold_inputs = fit_inputs(block)
+                fold_inputs = fit_inputs(np.r_[time_indices[outlier_rows], block])
             # A direction that varies only in the held-out block has a variance in `model`.
-            fold_model = fold_inputs.fit_model(training)._replace(residual_matrix=model.matrix[:0])
+            fold_model = fold_inputs.fit_model(training).remove_residuals()
             held_out.append(fold_inputs.compute_statistics(fold_model, slow_count, validation))
         steps, statistics = _get_steps(pairs), np.concatenate(held_out)
         limits = compute_limits(statistics, self.false_alarm_rate)
-        training_statistics = inputs.compute_statistics(model, slow_count, steps)
+        training_statistics = inputs.compute_statistics(model.remove_residuals(), slow_count, steps)
         ratios = limits / compute_limits(training_statistics, self.false_alarm_rate)
         if ratios[index := ratios.argmax()] > _MAX_LIMIT_RATIO:
             warn(
@@ -344,13 +344,19 @@ def _get_steps(pairs: PairIndex) -> np.ndarray:
 
 
 def _split_folds(pairs: PairIndex, windows: Recordings) -> list[tuple[slice, PairIndex, Any]]:
-    """Return each block's time indices, the pairs that share no row with it, and its own steps."""
+    """Per block, return the time indices it reads, the pairs that read none, and its steps."""
     folds, margins = [], np.array([[-windows.window, windows.window]])
     edges = [index * pairs.pair_count // _FOLD_COUNT for index in range(_FOLD_COUNT + 1)]
     for first, stop in pairwise(edges if pairs.pair_count >= _FOLD_COUNT else []):
         block = pairs.get_start_indices(np.array([first, stop - 1])) + np.array([0, 1])
         training = pairs.filter_by_start_index(block + margins, inside=False)
-        folds.append((slice(*block), training, _get_steps(pairs.slice_pairs(first, stop))))
+        folds.append(
+            (
+                slice(block[0] - windows.window + 1, block[1] + 1),
+                training,
+                _get_steps(pairs.slice_pairs(first, stop)),
+            )
+        )
     if min((training.pair_count for _, training, _ in folds), default=0) <= windows.row_size:
         raise ValueError(
             f"The series is too short: its {windows.row_count} sample(s) have {pairs.pair_count} "

@@ -38,6 +38,9 @@ class FeatureModel(NamedTuple):
     deltas: np.ndarray
     residual_matrix: np.ndarray
 
+    def remove_residuals(self) -> "FeatureModel":
+        return self._replace(residual_matrix=self.residual_matrix[:0])
+
     def compute_statistics(
         self, rows: np.ndarray, steps: np.ndarray, slow_count: int
     ) -> np.ndarray:
