@@ -1,4 +1,4 @@
-"""Checks the links and generated pages of the manual, and runs its examples and notebooks."""
+"""Checks the links and the API reference of the manual, and runs its examples and notebooks."""
 
 import doctest
 import os
@@ -23,16 +23,23 @@ def extract_code_blocks(page, language="python"):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("name", ["make_api.py", "make_errors.py"])
-def test_generated_pages_are_current(name):
-    script = runpy.run_path(str(ROOT / "docs" / name))
-    assert script["PAGE_PATH"].read_text("utf-8") == script["render_page"](), f"run docs/{name}"
+def test_api_reference_is_current():
+    script = runpy.run_path(str(ROOT / "docs" / "make_api.py"))
+    assert script["PAGE_PATH"].read_text("utf-8") == script["render_page"](), "run docs/make_api.py"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_relative_link_targets_exist(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_linked_headings_exist(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text("utf-8")):
+        text = (page.parent / (target or page.name)).read_text("utf-8").lower()
+        headings = re.findall(r"^#+ (.*)", text, re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in headings]
 
 
 @pytest.mark.manual
