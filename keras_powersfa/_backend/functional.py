@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import keras
 from keras import ops, tree
 
 from keras_powersfa._backend import BACKEND, Tensor
@@ -17,24 +16,23 @@ elif BACKEND == "torch":
     import torch
 
 
-def compile_function(
-    function: Callable[..., Any], user_model: keras.Model | None
-) -> Callable[..., Any]:
-    """Compile `function`, whose arguments must have the same shapes in every call.
+def compile_function(function: Callable[..., Any], has_user_layers: bool) -> Callable[..., Any]:
+    """Compile `function`, of whose arguments only the last may change its shape between calls.
 
     On TensorFlow, XLA is for GPUs only: on a CPU, compiling takes longer than it saves.
     """
     if BACKEND != "tensorflow":
         return jax.jit(function) if BACKEND == "jax" else function
     # A user's layers may have Python control flow on tensors, or operations that XLA lacks.
-    use_xla = user_model is None and bool(tf.config.list_physical_devices("GPU"))
-    graph = tf.function(function, autograph=user_model is not None, jit_compile=use_xla)
-    traces: list[Any] = []
+    use_xla = not has_user_layers and bool(tf.config.list_physical_devices("GPU"))
+    graph = tf.function(function, autograph=has_user_layers, jit_compile=use_xla)
+    traces: dict[tuple[int, ...], Any] = {}
 
     def run_graph(*arguments: Any) -> Any:
-        if not traces:  # Calling `graph` would compare all shapes each time.
-            traces.append(graph.get_concrete_function(*arguments))
-        return traces[0](*arguments)
+        # Calling `graph` would compare all shapes each time.
+        if (shape := tuple(arguments[-1].shape)) not in traces:
+            traces[shape] = graph.get_concrete_function(*arguments)
+        return traces[shape](*arguments)
 
     return run_graph
 

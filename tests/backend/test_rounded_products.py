@@ -15,7 +15,7 @@ from oracles import (
 
 from keras_powersfa import PowerSFA, PreciseDense, SeriesBatches, Whitening, calibrate
 from keras_powersfa._backend.ops import is_matmul_rounded
-from keras_powersfa.estimator.training import trainer_cache
+from keras_powersfa.estimator.training import stack
 
 pytestmark = pytest.mark.core
 
@@ -49,7 +49,7 @@ def emulate_tensorfloat32(monkeypatch):
             import torch
 
             patch_matmul(torch.Tensor, "__matmul__")
-    monkeypatch.setattr(trainer_cache, "_trainer_cache", {})
+    monkeypatch.setattr(stack, "_cache", {})
     is_matmul_rounded.cache_clear()
     assert is_matmul_rounded()
     yield

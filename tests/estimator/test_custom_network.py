@@ -10,7 +10,9 @@ from oracles import (
 from sklearn.base import clone
 
 from keras_powersfa import PowerSFA
+from keras_powersfa._backend import private
 from keras_powersfa.datasets.known import hidden_sine
+from keras_powersfa.estimator import ensemble
 
 X, _ = make_slow_mixture()
 
@@ -72,3 +74,26 @@ def test_a_network_that_cannot_be_linear_is_not_worse_than_linear():
         -sfa.score(test)
         < 1.02 * solve_reference_sfa(test @ solve_reference_sfa(train)[1][:, :1])[0][0]
     )
+
+
+@pytest.mark.core
+@pytest.mark.filterwarnings("ignore:Slowness was still")
+def test_constraints_regularizers_and_state_apply_to_each_network(monkeypatch):
+    monkeypatch.setattr(ensemble, "has_gain", lambda *arguments: True)
+    network = keras.Sequential(
+        [
+            keras.layers.Dense(8, kernel_constraint="non_neg", bias_initializer="ones", name="a"),
+            keras.layers.BatchNormalization(momentum=0.9, name="b"),
+            keras.layers.Dropout(0.1),
+            keras.layers.Dense(
+                4, bias_initializer="ones", bias_regularizer=keras.regularizers.L2(1.0), name="c"
+            ),
+        ]
+    )
+    sfa = PowerSFA(1, network=network, n_splits=2, max_epochs=1, learning_rate=0.04, random_state=0)
+    nested = private.get_nested_layers(sfa.fit(X).model_)
+    constrained, normalizations, regularized = ([x for x in nested if x.name == n] for n in "abc")
+    assert len(constrained) == 2
+    assert all(layer.get_weights()[0].min() >= 0 for layer in constrained)
+    assert all(layer.get_weights()[2].mean() > 0.5 for layer in normalizations), "moving means"
+    assert all(abs(layer.get_weights()[1]).max() < 0.2 for layer in regularized)

@@ -8,7 +8,6 @@ from keras_powersfa import PowerSFA, delta_values
 from keras_powersfa._closed_form.moments import compute_series_moments
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa.baselines import LinearSFA
-from keras_powersfa.estimator import ensemble
 from keras_powersfa.estimator.selection.gain import Gain, has_gain, measure_gain
 from keras_powersfa.estimator.selection.readout import HeldOutFeatures
 
@@ -48,23 +47,20 @@ def test_gains_and_their_variances_match_those_of_repeated_samples():
 )
 def test_a_gain_must_be_significant_and_spare_the_first_features(values, error, expected):
     gain = Gain(np.array(values), np.full(len(values), error**2))
-    assert has_gain(gain, 0, is_final=True) == expected
+    assert has_gain(gain, 0) == expected
 
 
 def test_few_pairs_per_output_need_a_larger_gain():
     gain = Gain(np.array([0.4]), np.zeros(1))
-    assert [has_gain(gain, 26 / count, is_final=True) for count in (140, 6000)] == [False, True]
+    assert [has_gain(gain, 26 / count) for count in (140, 6000)] == [False, True]
 
 
-def test_without_a_gain_one_network_is_trained_and_the_result_is_the_linear_one(monkeypatch):
-    calls, train_network = [], ensemble.train_network
-    monkeypatch.setattr(ensemble, "train_network", lambda *a: calls.append(train_network(*a)))
+def test_without_a_gain_the_result_is_the_linear_one():
     x = make_autoregressive(4000, [0.97, 0.96, 0, 0, 0, 0])
     sfa, linear = (
         PowerSFA(network=network, random_state=0, max_epochs=2).fit(x)
         for network in (None, "linear")
     )
-    assert len(calls) == 1
     assert sfa.is_linear_
     np.testing.assert_array_equal(sfa.transform(x), linear.transform(x))
     for name in ("delta_values_", "held_out_delta_values_", "components_", "timescales_"):

@@ -25,6 +25,19 @@ def test_standing_waves_of_a_box():
     assert compute_test_error(known.box_walk, 4).mean() < 0.02
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_harmonics_of_a_hidden_sine(seed):
+    def make_rows(data_seed):
+        fast = np.random.default_rng(data_seed).uniform(-1, 1, len(slow))
+        return np.c_[slow + 3 * fast**2, fast]
+
+    slow, orders = np.sin(np.arange(10_000) / 50), np.arange(1, 7)
+    sfa = PowerSFA(6, random_state=seed).fit(make_rows(seed))
+    harmonics = np.cos(np.outer(np.arccos(slow), orders))
+    assert known.unexplained_variance(harmonics, sfa.transform(make_rows(100))).max() < 0.01
+    np.testing.assert_allclose(sfa.delta_values_, (orders / 50) ** 2, rtol=0.2)
+
+
 def test_a_network_that_overfits_is_reported_but_kept_if_far_better_than_linear():
     test_rows, truth = known.box_walk(seed=1)
     with pytest.warns(UserWarning, match=OVERFITTING):

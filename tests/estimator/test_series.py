@@ -27,7 +27,7 @@ from keras_powersfa import PowerSFA
 from keras_powersfa.datasets.known import hidden_sine
 from keras_powersfa.estimator import ensemble, pipeline
 from keras_powersfa.estimator.selection.readout import Readout
-from keras_powersfa.estimator.training import trainer_cache
+from keras_powersfa.estimator.training import stack
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Slowness was still", "ignore:The series is too short"
@@ -86,7 +86,7 @@ def test_scikit_learn_checks_on_a_trained_network(name, monkeypatch):
     monkeypatch.setattr(pipeline, "_MIN_VALIDATION_PAIRS", -100)
     monkeypatch.setattr(ensemble, "select_readout", select_network)
     monkeypatch.setattr(ensemble, "has_gain", lambda *arguments, **options: True)
-    sfa = make_estimator(n_components=1, batch_size=8, validation_fraction=0.4)
+    sfa = make_estimator(n_components=1, batch_size=8, n_splits=1, validation_fraction=0.4)
     getattr(estimator_checks, f"check_{name}")("PowerSFA", sfa)
     assert member_counts
 
@@ -98,10 +98,10 @@ def test_fits_are_repeatable_share_a_trainer_and_leave_global_seeds_alone():
     states = random.getstate(), np.random.get_state()  # noqa: NPY002
     sfa = make_estimator(n_splits=2, max_epochs=2)
     first = sfa.fit(X).transform(test_rows)
-    trainers = list(trainer_cache._trainer_cache.values())
+    trainers = list(stack._cache.values())
     make_estimator(lag=3, random_state=1).fit(X)
     np.testing.assert_array_equal(first, clone(sfa).fit(X).transform(test_rows))
-    assert list(trainer_cache._trainer_cache.values()) == trainers
+    assert list(stack._cache.values()) == trainers
     np.testing.assert_equal((random.getstate(), np.random.get_state()), states)  # noqa: NPY002
     assert compute_correlations(first[:, :1], sine)[0] > 0.99
     assert len(sfa.history_["loss"]) == len(sfa.history_["val_slowness"]) == 2

@@ -1,6 +1,5 @@
 """Describes a network and how to train it."""
 
-import os
 import random
 from collections.abc import Hashable
 from typing import NamedTuple, Protocol
@@ -15,6 +14,7 @@ from keras_powersfa.losses import LogSlownessLoss, PenalizedSlownessLoss
 # A batch has to estimate the covariance of all outputs.
 _DEFAULT_ROWS_PER_OUTPUT, _MIN_ROWS_PER_OUTPUT = 12, 8
 _UNITS_PER_OUTPUT = 3
+LONG_EPOCH_STEPS = 100
 # A batch consists of whole runs of up to this many rows.
 _RUN_LENGTH = 4
 
@@ -81,7 +81,7 @@ class Defaults(NamedTuple):
     initial_gain: float = 1.0
     min_width: int = 64
     loss: type[keras.losses.Loss] = LogSlownessLoss
-    steps_per_epoch: int = int(os.environ.get("SPE", 32))
+    steps_per_epoch: int = 32
 
     def configure_training(self, settings: Settings) -> TrainingConfig:
         """Combine these defaults with the parameters that the user has set."""
@@ -95,15 +95,17 @@ class Defaults(NamedTuple):
             loss, initial_gain = PenalizedSlownessLoss, 1.0
         else:
             output_count = min(output_count, max(count, batch_size // _MIN_ROWS_PER_OUTPUT))
+        # Smaller batches are noisier, so they take more steps at a lower rate.
+        step_count = LONG_EPOCH_STEPS if batch_size < self.batch_size else self.steps_per_epoch
+        learning_rate = self.learning_rate * self.steps_per_epoch / step_count
         return TrainingConfig(
             output_count=output_count,
             batch_size=batch_size - batch_size % _RUN_LENGTH,
-            learning_rate=settings.learning_rate
-            or self.learning_rate * float(os.environ.get("LR", 1)),
+            learning_rate=settings.learning_rate or learning_rate,
             weight_decay=self.weight_decay,
             initial_gain=initial_gain,
             loss=loss,
-            steps_per_epoch=self.steps_per_epoch,
+            steps_per_epoch=step_count,
         )
 
     def get_min_width(self, training: TrainingConfig) -> int:

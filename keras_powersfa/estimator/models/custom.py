@@ -16,11 +16,11 @@ from keras_powersfa._closed_form.moments import Moments
 from keras_powersfa._closed_form.slowness import compute_whitening_matrix, get_rounding_error
 from keras_powersfa.estimator.datasets import Dataset
 from keras_powersfa.estimator.models import blocks
-from keras_powersfa.estimator.models.config import Defaults, ModelConfig
+from keras_powersfa.estimator.models.config import LONG_EPOCH_STEPS, Defaults, ModelConfig
 from keras_powersfa.estimator.settings import Settings, require_rank
 
 # No weight decay, which would erase pretrained weights.
-_DEFAULTS = Defaults(8, 512, 0.002, None, steps_per_epoch=100)
+_DEFAULTS = Defaults(8, 512, 0.002, None, steps_per_epoch=LONG_EPOCH_STEPS)
 # A wider last layer gets a trained bottleneck, since the closed-form readout takes cubic time.
 _MAX_READOUT_INPUTS = 512
 _NO_LINEAR_UNITS = np.zeros((0, 0))
@@ -47,7 +47,8 @@ class CustomNetwork:
         configs = [repr(layer.get_config()) for layer in leaves]
         # Non-trainable weights, such as those of `adapt`, can be constants of the compiled step.
         frozen = [hash(weight.numpy().tobytes()) for weight in self.network.non_trainable_weights]
-        return self.network, self.layout, self.bottleneck_width, *map(id, nested), *configs, *frozen
+        sizes = self.row_shape, self.layout, self.bottleneck_width
+        return self.network, sizes, *map(id, nested), *configs, *frozen
 
     def build_backbone(self, rng: random.Random) -> keras.Model:
         inputs = features = keras.Input(self.row_shape, dtype="float32")

@@ -1,7 +1,7 @@
 """Evaluates a stack of networks after each epoch, on fixed batches."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,7 +22,9 @@ from keras_powersfa.estimator.training.sampler import IndexBatches, StackSampler
 
 # Rows of all networks together. With more data a network learns finer detail, which a fixed sample
 # would not cover.
-_MIN_ROWS, _MAX_ROWS, _SAMPLED_FRACTION, _RUN_LENGTH = 16_384, 65_536, 1 / 8, 8
+_MIN_ROWS, _MAX_ROWS, _SAMPLED_FRACTION = 16_384, 65_536, 1 / 8
+# A few long runs would miss most values of a slow feature.
+_RUN_LENGTH, _MAX_BATCH_SIZE = 8, 1024
 # Added to each Δ of a graph, as a fraction of their mean. Disconnected components have Δ = 0,
 # near which rounding error would look like progress.
 _GRAPH_DELTA_OFFSET = 1e-3
@@ -50,16 +52,17 @@ class Monitor:
     A graph has no validation pairs, so its training values serve as both.
     """
 
-    def __init__(
-        self, trainings: list[Dataset], validations: list[SeriesDataset], batch_size: int
-    ) -> None:
-        def draw_batches(datasets: list) -> IndexBatches:
-            sampled = np.clip(_SAMPLED_FRACTION * trainings[0].row_count, _MIN_ROWS, _MAX_ROWS)
-            row_count = min(sampled / len(datasets), 2 * max(d.row_count for d in datasets))
+    def __init__(self, trainings: Sequence[Dataset], validations: list[SeriesDataset]) -> None:
+        run_length = _RUN_LENGTH if validations else 2
+        sampled_count = np.clip(_SAMPLED_FRACTION * trainings[0].row_count, _MIN_ROWS, _MAX_ROWS)
+        batch_size = min(trainings[0].get_chunk_size(), _MAX_BATCH_SIZE)
+        batch_size += -batch_size % run_length
+
+        def draw_batches(datasets: Sequence[Dataset]) -> IndexBatches:
+            row_count = min(sampled_count / len(datasets), 2 * datasets[0].row_count)
             sampler = StackSampler(datasets, batch_size, run_length=run_length)
             return sampler.draw_batches(math.ceil(row_count / batch_size), np.random.default_rng(0))
 
-        run_length = math.gcd(batch_size, _RUN_LENGTH) if validations else 2
         self._training = draw_batches(trainings)
         self._validation = draw_batches(validations) if validations else None
         self._duration_in_lags = sum(d.pairs.pair_count / d.pairs.lag for d in validations)

@@ -1,6 +1,6 @@
 """Draws the batches of a stack of networks, each from its own pairs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +9,6 @@ from keras import ops
 from keras_powersfa._backend import Tensor
 from keras_powersfa._backend.functional import take_rows
 from keras_powersfa.estimator.datasets import Dataset
-
-RowReader = Callable[[np.ndarray], Tensor]
 
 
 class IndexBatches(NamedTuple):
@@ -22,14 +20,11 @@ class IndexBatches(NamedTuple):
     rows: np.ndarray
     weights: np.ndarray
 
-    def iter_inputs(self, read_rows: RowReader) -> Iterator[Tensor]:
-        return map(read_rows, self.rows)
-
 
 class StackSampler:
     """Draws runs of neighbouring rows, one from each of equally long sectors of a dataset."""
 
-    def __init__(self, datasets: list[Dataset], batch_size: int, **options: int) -> None:
+    def __init__(self, datasets: Sequence[Dataset], batch_size: int, **options: int) -> None:
         self._samplers = [dataset.make_batches(batch_size, **options) for dataset in datasets]
         self._row_counts = [dataset.row_count for dataset in datasets]
         self._batch_size = batch_size
@@ -48,17 +43,19 @@ class StackSampler:
         return IndexBatches(*(np.stack(arrays, axis=1) for arrays in zip(*parts, strict=True)))
 
 
-def make_row_reader(datasets: list[Dataset]) -> RowReader:
+def make_row_reader(datasets: Sequence[Dataset]) -> Callable[[np.ndarray], Tensor]:
     """Return the function from row indices of shape (networks, rows) to the networks' inputs.
 
     Encoded rows that are held in memory move to the device once. Others are read for each batch.
     """
-    if any(dataset.encoded_rows is None for dataset in datasets):
-        return lambda rows: ops.convert_to_tensor(
-            np.stack([d.preprocess(d.recordings.take(r)) for d, r in zip(datasets, rows)])  # noqa: B905
-        )
-    tables = {id(dataset.encoded_rows): dataset.encoded_rows for dataset in datasets}
-    positions = np.array([[list(tables).index(id(dataset.encoded_rows))] for dataset in datasets])
-    offsets, arrays = positions * datasets[0].recordings.row_count, list(tables.values())
-    table = ops.convert_to_tensor(np.concatenate(arrays) if len(arrays) > 1 else arrays[0])
+
+    def read_inputs(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
+        return dataset.preprocess(dataset.recordings.take(rows))
+
+    arrays = [dataset.encoded_rows for dataset in datasets if dataset.encoded_rows is not None]
+    if len(arrays) < len(datasets):
+        return lambda rows: ops.convert_to_tensor(np.stack(list(map(read_inputs, datasets, rows))))
+    is_shared = all(array is arrays[0] for array in arrays)
+    table = ops.convert_to_tensor(arrays[0] if is_shared else np.concatenate(arrays))
+    offsets = np.arange(len(arrays))[:, None] * (0 if is_shared else len(arrays[0]))
     return lambda rows: take_rows(table, (rows + offsets).astype(np.int32))

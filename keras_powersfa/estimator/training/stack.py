@@ -1,6 +1,6 @@
 """Networks of one architecture, which one compiled step trains side by side."""
 
-import math
+import random
 import threading
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from keras_powersfa._backend import Tensor
 from keras_powersfa._backend.functional import compile_function, compute_gradients, map_leading_axis
 from keras_powersfa.estimator.models.config import ModelConfig
 from keras_powersfa.estimator.models.custom import CustomNetwork
+from keras_powersfa.estimator.models.network import Network
 from keras_powersfa.estimator.training.muon import update_matrices, update_vectors
 from keras_powersfa.estimator.training.objective import compute_output_gradient
 from keras_powersfa.losses import LogSlownessLoss, PenalizedSlownessLoss
@@ -35,14 +36,14 @@ class StackState(NamedTuple):
 
 
 def read_state(models: list[keras.Model]) -> StackState:
-    weights, buffers = (
-        [ops.convert_to_tensor(np.stack([v.numpy() for v in same])) for same in zip(*lists)]  # noqa: B905
-        for lists in zip(*map(_get_variables, models), strict=True)
-    )
-    zeros = map(ops.zeros_like, weights)
+    def stack_values(*variables: keras.Variable) -> Tensor:
+        return ops.convert_to_tensor(np.stack([variable.numpy() for variable in variables]))
+
+    weights = list(map(stack_values, *(model.trainable_variables for model in models)))
+    buffers = list(map(stack_values, *(model.non_trainable_variables for model in models)))
     moments = [
-        [zero] * (1 if _is_matrix(variable) else 2)
-        for variable, zero in zip(models[0].trainable_variables, zeros, strict=True)
+        [ops.zeros_like(stack)] * (1 if _is_matrix(variable) else 2)
+        for variable, stack in zip(models[0].trainable_variables, weights, strict=True)
     ]
     return StackState(weights, buffers, moments)
 
@@ -50,13 +51,9 @@ def read_state(models: list[keras.Model]) -> StackState:
 def write_state(models: list[keras.Model], state: StackState) -> None:
     arrays = list(map(ops.convert_to_numpy, state.weights + state.buffers))
     for index, model in enumerate(models):
-        trainable, others = _get_variables(model)
-        for variable, array in zip(trainable + others, arrays, strict=True):
+        variables = model.trainable_variables + model.non_trainable_variables
+        for variable, array in zip(variables, arrays, strict=True):
             variable.assign(array[index])
-
-
-def _get_variables(model: keras.Model) -> tuple[list[keras.Variable], list[keras.Variable]]:
-    return model.trainable_variables, model.non_trainable_variables
 
 
 def _is_matrix(variable: keras.Variable) -> bool:
@@ -65,19 +62,20 @@ def _is_matrix(variable: keras.Variable) -> bool:
 
 
 class StackFunctions:
-    """The compiled functions of a `StackState`, for which `model` is only the template.
+    """The compiled functions of a `StackState`.
 
     Attributes:
-        train_step: Maps a state, the inputs, the pair weights and the array (learning rate, step
-            number) to the next state.
-        compute_outputs: Maps a state and the inputs to the outputs in inference mode.
+        train_step: Maps a state, the pair weights, the array (learning rate, step number) and the
+            inputs to the next state.
+        compute_outputs: Maps the weights, the buffers and the inputs to the outputs in inference mode.
     """
 
-    def __init__(self, model: keras.Model, config: ModelConfig) -> None:
-        self._model, self._training = model, config.training
-        user_model = model if isinstance(config.architecture, CustomNetwork) else None
-        self.train_step = compile_function(self._train_step, user_model)
-        self.compute_outputs = compile_function(self._compute_outputs, user_model)
+    def __init__(self, config: ModelConfig) -> None:
+        # Only a template: its variables get their values from the state.
+        self._model, self._training = Network(config, random.Random(0)).model, config.training
+        is_custom = isinstance(config.architecture, CustomNetwork)
+        self.train_step = compile_function(self._train_step, is_custom)
+        self.compute_outputs = compile_function(self._compute_outputs, is_custom)
 
     def _compute_outputs(self, weights: list[Tensor], buffers: list[Tensor], x: Tensor) -> Tensor:
         def call_network(*arguments: Tensor) -> Tensor:
@@ -86,7 +84,7 @@ class StackFunctions:
         return map_leading_axis(call_network, weights, buffers, x)
 
     def _train_step(
-        self, state: StackState, x: Tensor, pair_weights: Tensor, scalars: Tensor
+        self, state: StackState, pair_weights: Tensor, scalars: Tensor, x: Tensor
     ) -> StackState:
         def call_network(*arguments: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
             outputs, buffers, losses = self._model.stateless_call(
@@ -132,11 +130,11 @@ _cache: dict[Hashable, StackFunctions] = {}
 _cache_lock = threading.Lock()
 
 
-def get_stack_functions(model: keras.Model, config: ModelConfig, count: int) -> StackFunctions:
+def get_stack_functions(config: ModelConfig, network_count: int) -> StackFunctions:
     """Reuse the functions of earlier fits, since compiling is slow and leaks memory."""
-    key = config.architecture.cache_key, config.training._replace(learning_rate=math.inf), count
+    key = config.architecture.cache_key, config.training._replace(learning_rate=0), network_count
     with _cache_lock:
-        _cache[key] = _cache.pop(key, None) or StackFunctions(model, config)
+        _cache[key] = _cache.pop(key, None) or StackFunctions(config)
         if len(_cache) > _CACHE_SIZE:
             del _cache[next(iter(_cache))]
         return _cache[key]

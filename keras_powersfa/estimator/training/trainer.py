@@ -1,5 +1,6 @@
 """The training path that series and graphs share."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -27,17 +28,19 @@ from keras_powersfa.layers import Whitening
 def train_networks(
     networks: list[Network],
     config: ModelConfig,
-    trainings: list[Dataset],
+    trainings: Sequence[Dataset],
     validations: list[SeriesDataset],
     settings: Settings,
 ) -> TrainingResult:
     """Train `networks` in place, each on its own results of `encode_dataset`."""
     models, training = [network.model for network in networks], config.training
-    functions = get_stack_functions(models[0], config, len(models))
+    functions = get_stack_functions(config, len(models))
     # The whiteness penalty compares different runs, so it needs many short ones.
     options = {} if training.whitens_batches else {"run_length": 2}
-    sampler = StackSampler(trainings, training.batch_size, **options)
-    monitor = Monitor(trainings, validations, training.batch_size)
+    # Larger batches would only repeat rows. Powers of two let other fits reuse the compiled step.
+    batch_size = min(training.batch_size, 2 << trainings[0].row_count.bit_length())
+    sampler = StackSampler(trainings, batch_size, **options)
+    monitor = Monitor(trainings, validations)
     read_rows, rng = make_row_reader(trainings), np.random.default_rng(settings.seed)
 
     def compute_outputs(state: StackState, rows: np.ndarray) -> np.ndarray:
@@ -54,7 +57,7 @@ def train_networks(
             scalars = np.c_[schedule.get_rates(epoch, step_count), step_numbers].astype(np.float32)
             for rows, *arrays in zip(*sampler.draw_batches(step_count, rng), scalars, strict=True):
                 tensors = map(ops.convert_to_tensor, arrays)
-                state = functions.train_step(state, read_rows(rows), *tensors)
+                state = functions.train_step(state, *tensors, read_rows(rows))
             evaluation = monitor.evaluate_networks(partial(compute_outputs, state))
             state = schedule.end_epoch(epoch, evaluation, state)
             epoch += 1
@@ -62,5 +65,5 @@ def train_networks(
     write_state(models, state)
     for network, dataset in zip(networks, trainings, strict=True):
         if any(isinstance(x, Whitening) for x in private.get_nested_layers(network.backbone)):
-            calibrate(network.backbone, dataset.make_batches(training.batch_size))
+            calibrate(network.backbone, dataset.make_batches(batch_size))
     return schedule.get_result()
