@@ -1,6 +1,5 @@
 """One network per fold, and the features that a readout of all of them computes."""
 
-import os
 import random
 from collections.abc import Callable
 from dataclasses import replace
@@ -34,7 +33,7 @@ from keras_powersfa.estimator.training.trainer import train_networks
 
 # Each round of products can double the order of the harmonics. It must lower the mean held-out
 # log Δ by this much.
-_MAX_PRODUCT_ROUNDS, _MIN_PRODUCT_GAIN = int(os.environ.get("PR", 6)), 0.01
+_MAX_PRODUCT_ROUNDS, _MIN_PRODUCT_GAIN = 6, 0.01
 # Per member, 16 MiB. More units are computed again in each pass.
 MAX_CACHED_UNITS = 1 << 22
 # Rows on which the members are aligned.
@@ -113,8 +112,6 @@ class Ensemble(NamedTuple):
                 outputs = np.eye(features.shape[1], model.output_shape[1])
                 statistics.append(members[-1].compute_statistics(outputs, len(outputs)))
             readout = select_readout(statistics, count, min_count)
-            if os.environ.get("DBG"):
-                print("products", (readout.score - ensemble.readout.score) / count)
             if readout.score > ensemble.readout.score - _MIN_PRODUCT_GAIN * count:
                 break
             ensemble = Ensemble(members, readout)

@@ -1,5 +1,7 @@
 """The parts of the stacked training step, against finite differences and Keras."""
 
+from types import SimpleNamespace
+
 import keras
 import numpy as np
 import pytest
@@ -57,10 +59,11 @@ def test_updates_match_those_of_keras(shape):
     optimizer = keras.optimizers.Muon(
         0.1, adam_beta_2=0.99, adam_weight_decay=None, weight_decay=0.2, momentum=0.9, ns_steps=4
     )
+    config = SimpleNamespace(weight_decay=0.2, momentum=0.9)
     for step_number, gradient in enumerate(gradients, 1):
         arguments = weights, to_tensor(gradient), moments, to_tensor(0.1)
         if len(shape) == 2:
-            weights, moments = muon.update_matrices(*arguments, 0.2)
+            weights, moments = muon.update_matrices(*arguments, config)
         else:
             weights, moments = muon.update_vectors(*arguments, to_tensor(step_number))
         optimizer.apply([to_tensor(gradient[1])], [variable])

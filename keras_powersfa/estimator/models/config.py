@@ -44,6 +44,7 @@ class TrainingConfig(NamedTuple):
     initial_gain: float
     loss: type[keras.losses.Loss]
     steps_per_epoch: int
+    momentum: float
 
     @property
     def whitens_batches(self) -> bool:
@@ -71,6 +72,7 @@ class Defaults(NamedTuple):
         learning_rate: About the highest at which training is stable.
         initial_gain: Multiplies the initial weights that read the inputs. A small value keeps
             irrelevant columns out of the features.
+        steps_per_epoch: The steps between evaluations. Progress within them keeps training going.
         batch_size: Larger batches bias the loss less, and are cheap for narrow rows.
     """
 
@@ -106,6 +108,7 @@ class Defaults(NamedTuple):
             initial_gain=initial_gain,
             loss=loss,
             steps_per_epoch=step_count,
+            momentum=0.95 if step_count == LONG_EPOCH_STEPS else 0.9,
         )
 
     def get_min_width(self, training: TrainingConfig) -> int:

@@ -14,7 +14,7 @@ from keras_powersfa.estimator.datasets import Dataset, SeriesDataset
 from keras_powersfa.estimator.graph_dataset import GraphDataset
 from keras_powersfa.estimator.linear import LinearSolver
 from keras_powersfa.estimator.models import blocks
-from keras_powersfa.estimator.models.config import Defaults, ModelConfig
+from keras_powersfa.estimator.models.config import LONG_EPOCH_STEPS, Defaults, ModelConfig
 from keras_powersfa.estimator.models.encoders import Encoding, encode_images, encode_table
 from keras_powersfa.estimator.preprocessing.pca import compute_column_weights
 from keras_powersfa.estimator.preprocessing.scaling import is_image
@@ -23,6 +23,8 @@ from keras_powersfa.losses import SlownessLoss
 
 _NARROW_DEFAULTS = Defaults(8, 1024, 0.03, 0.08, initial_gain=0.2)
 _WIDE_DEFAULTS = Defaults(24, 1024, 0.03, 0.12)
+# On a long video, a weak source such as an angle emerges only after thousands of small steps.
+_LONG_WIDE_DEFAULTS = Defaults(24, 1024, 0.012, 0.3, steps_per_epoch=LONG_EPOCH_STEPS)
 _GRAPH_DEFAULTS = Defaults(8, 1024, 0.03, 0.04, min_width=128, loss=SlownessLoss)
 _DEPTH = 3
 # The network receives no column with a higher kurtosis at unit variance.
@@ -125,7 +127,8 @@ def configure_wide_mlps(
         matrix = linear.solve_sfa(max(count, _LINEAR_FEATURE_COUNT), dataset.pairs).matrix
         units = blocks.build_linear_units("linear", inputs, matrix) + encoding.linear
         encodings.append(encoding._replace(linear=units))
-    return _configure_mlps(datasets[0], inputs, encodings, settings, _WIDE_DEFAULTS)
+    defaults = _WIDE_DEFAULTS if len(datasets) > 1 else _LONG_WIDE_DEFAULTS
+    return _configure_mlps(datasets[0], inputs, encodings, settings, defaults)
 
 
 def configure_graph_mlp(dataset: GraphDataset, settings: Settings) -> ModelConfig:

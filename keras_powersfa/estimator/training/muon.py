@@ -8,8 +8,8 @@ import math
 from keras import ops
 
 from keras_powersfa._backend.ops import Tensor, transpose
+from keras_powersfa.estimator.models.config import TrainingConfig
 
-_MOMENTUM = 0.9
 _ADAM_DECAYS, _EPSILON = (0.9, 0.99), 1e-7
 # The update's root mean square, which is then about that of Adam.
 _UPDATE_SCALE = 0.2
@@ -18,13 +18,15 @@ _ITERATION_COUNT, _COEFFICIENTS = 4, (3.4445, -4.7750, 2.0315)
 
 
 def update_matrices(
-    weights: Tensor, gradient: Tensor, moments: list[Tensor], rate: Tensor, weight_decay: float
+    weights: Tensor, gradient: Tensor, moments: list[Tensor], rate: Tensor, config: TrainingConfig
 ) -> tuple[Tensor, list[Tensor]]:
     """Step along the orthogonalised Nesterov momentum. Return the new weights and moments."""
-    momentum = _MOMENTUM * moments[0] + gradient
-    direction = _orthogonalize_matrices(gradient + _MOMENTUM * momentum)
+    momentum = config.momentum * moments[0] + gradient
+    direction = _orthogonalize_matrices(gradient + config.momentum * momentum)
     scale = _UPDATE_SCALE * math.sqrt(max(weights.shape[1:]))
-    return weights * (1 - rate * weight_decay) - direction * (rate * scale), [momentum]
+    return weights * (1 - rate * (config.weight_decay or 0.0)) - direction * (rate * scale), [
+        momentum
+    ]
 
 
 def update_vectors(

@@ -1,7 +1,6 @@
 """The learning rate: a warm-up, a constant phase, and a linear decay to zero."""
 
 import math
-import os
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,16 +9,15 @@ from keras_powersfa._closed_form.slowness import MIN_DELTA
 from keras_powersfa.estimator.settings import Settings
 from keras_powersfa.estimator.training.monitor import Evaluation
 
-E = lambda name, default: type(default)(os.environ.get(name, default))
 # An epoch makes progress if it lowers the log of the validation Δ-values by `_MIN_MEAN_GAIN` on
 # average, or one of them by `_MIN_SINGLE_GAIN`, per network that it trains.
 # So does one that lowers those of the requested features by a standard error on average.
-_MIN_MEAN_GAIN, _MIN_SINGLE_GAIN = E("MG", 0.015), E("SG", 0.15)
+_MIN_MEAN_GAIN, _MIN_SINGLE_GAIN = 0.015, 0.15
 # Epochs without progress before the decay starts, for one network.
-_TIMEOUT_EPOCHS = E("TO", 4)
+_TIMEOUT_EPOCHS = 4
 # While a requested feature is above this Δ, the timeout is longer: a network can stay near the Δ of
 # noise for several epochs before it finds a source.
-_PLATEAU_DELTA, _PLATEAU_TIMEOUT_EPOCHS = 1.5, E("PT", 12)
+_PLATEAU_DELTA, _PLATEAU_TIMEOUT_EPOCHS = 1.5, 12
 # The factor between the rates of warm-up epochs. On small data sets, one of these is the best.
 _WARM_UP_FACTOR = 0.2
 # A mean log Δ within this of the best is noise, and the later epoch is preferred.
@@ -80,15 +78,6 @@ class Schedule(Generic[State]):
             self._best_score = min(self._best_score, score)
             self._best_state, self._best_rate = state, self.get_rates(epoch, 1)[0]
         logs = _pool_logs(evaluation.validation)
-        if E("DBG", 0):
-            print(
-                epoch,
-                np.exp(_pool_logs(evaluation.training))[:6].round(5),
-                np.exp(logs)[:6].round(5),
-                round(score, 3),
-                round(logs.mean(), 3),
-                self._progress_epochs,
-            )
         if self._is_progress(self._lowest_logs - logs, evaluation.log_errors):
             self._lowest_logs = np.minimum(self._lowest_logs, logs)
             self._progress_epochs = epoch_count
@@ -98,9 +87,7 @@ class Schedule(Generic[State]):
         has_stalled = epoch_count - self._progress_epochs >= timeout
         self._has_stalled |= has_stalled
         if has_stalled and epoch < self.decay_epochs.start:
-            length = max(
-                round(E("DF", 1.0) * self._progress_epochs), self._timeout + self._warm_up_epochs
-            )
+            length = max(self._progress_epochs, self._timeout + self._warm_up_epochs)
             stop = min(epoch_count + length, self._settings.max_epochs)
             self.decay_epochs = range(epoch_count, stop)
             if not is_acceptable:
@@ -120,7 +107,7 @@ class Schedule(Generic[State]):
         if shared.mean() > _MIN_MEAN_GAIN or shared.max() > _MIN_SINGLE_GAIN:
             return True
         # Stopping above the sampling error would bias timescales beyond their intervals.
-        return bool((gains / log_errors)[: self._settings.component_count].mean() > E("SE", 1.0))
+        return bool((gains / log_errors)[: self._settings.component_count].mean() > 1)
 
     def _compute_score(self, deltas: np.ndarray) -> float:
         return float(_pool_logs(deltas)[: self._settings.candidate_count].mean())

@@ -97,13 +97,13 @@ class StackFunctions:
             return self._compute_surrogate_loss(outputs, pair_weights) + ops.sum(penalties), buffers
 
         gradients, buffers = compute_gradients(compute_loss, state.weights)
-        rate, step_number, decay = scalars[0], scalars[1], self._training.weight_decay or 0.0
+        rate, step_number = scalars[0], scalars[1]
         result = StackState([], buffers, [])
         for variable, *arguments in zip(
             self._model.trainable_variables, state.weights, gradients, state.moments, strict=True
         ):
             if _is_matrix(variable):
-                weights, moments = update_matrices(*arguments, rate, decay)
+                weights, moments = update_matrices(*arguments, rate, self._training)
             else:
                 weights, moments = update_vectors(*arguments, rate, step_number)
             if variable.constraint is not None:
