@@ -10,7 +10,7 @@ from autodiff import make_batch, make_step
 from timing import compare_times, print_header, print_row
 
 from keras_powersfa import Whitening
-from keras_powersfa.solvers import SOLVERS
+from keras_powersfa.solvers import METHODS
 
 # With more features, the baseline's gradient tape takes gigabytes.
 MAX_BASELINE_FEATURES = 128
@@ -44,10 +44,10 @@ def compute_matrix_products(x):
 
 
 def run_xla_benchmark(row_count, feature_counts):
-    print_header("e", *(f'`"{method}"`: ms, and with XLA ÷ without' for method in SOLVERS))
+    print_header("e", *(f'`"{method}"`: ms, and with XLA ÷ without' for method in METHODS))
     for feature_count in feature_counts:
         x, cells = make_batch(row_count, feature_count, 1e2), []
-        for method in SOLVERS:
+        for method in METHODS:
             steps = (make_step(Whitening(method), x, xla=xla) for xla in (False, True))
             graph_seconds, xla_seconds = compare_times(*steps, min_rounds=1)
             cells.append(f"{1e3 * graph_seconds:.1f}, {xla_seconds / graph_seconds:.2f}")

@@ -5,7 +5,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_powersfa._backend.fit_hook import find_running_fit
 from keras_powersfa.batches.reading import read_calibration_data
 from keras_powersfa.calibration.exact import calibrate_on_data
 
@@ -52,16 +51,19 @@ class Calibrate(keras.callbacks.Callback):
         self._is_stale = False
 
     def on_train_begin(self, logs: Any = None) -> None:
-        # Insert a calibration directly after each `SwapEMAWeights`, whatever the callback order.
-        if (fit := find_running_fit()) is None:
-            return
-        ordered = []
-        for callback in fit.callback_list.callbacks:
-            if not isinstance(callback, _CalibrateAfterSwap):
-                ordered.append(callback)
+        _ = self.model.weights  # Attaches `EndOfFitCheck`, even if the model overrides `metrics`.
+
+    def insert_after_swaps(self, callbacks: list[Any]) -> list[Any]:
+        """Return `callbacks` with a calibration after each swap. `EndOfFitCheck` calls this."""
+        result = []
+        for callback in callbacks:
+            result.append(callback)
             if isinstance(callback, keras.callbacks.SwapEMAWeights):
-                ordered.append(_CalibrateAfterSwap(self, callback.swap_on_epoch))
-        fit.callback_list.callbacks = ordered
+                events = ["on_test_begin", "on_test_end"]
+                events += ["on_epoch_end"] if callback.swap_on_epoch else []
+                handlers = dict.fromkeys(events, self._force_calibration)
+                result.append(keras.callbacks.LambdaCallback(**handlers))
+        return result
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._is_stale = True
@@ -79,7 +81,7 @@ class Calibrate(keras.callbacks.Callback):
         # An optimizer with `use_ema`, or early stopping, may have replaced the weights.
         self._force_calibration()
 
-    def _force_calibration(self) -> None:
+    def _force_calibration(self, *_: Any) -> None:
         self._is_stale = True
         self._calibrate_if_stale()
 
@@ -88,21 +90,3 @@ class Calibrate(keras.callbacks.Callback):
             # Reading `self.model` makes JAX write the current weights back to the model.
             self.delta_values = calibrate_on_data(self.model, self._data, is_final=False)
             self._is_stale = False
-
-
-class _CalibrateAfterSwap(keras.callbacks.Callback):
-    """Recalibrates at each event at which `SwapEMAWeights` swaps the weights."""
-
-    def __init__(self, owner: Calibrate, swaps_on_epoch: bool) -> None:
-        super().__init__()
-        self._force_calibration, self._swaps_on_epoch = owner._force_calibration, swaps_on_epoch
-
-    def on_test_begin(self, logs: Any = None) -> None:
-        self._force_calibration()
-
-    def on_test_end(self, logs: Any = None) -> None:
-        self._force_calibration()
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if self._swaps_on_epoch:
-            self._force_calibration()

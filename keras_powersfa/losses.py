@@ -29,22 +29,26 @@ _SINGLE_RUN_MESSAGE = (
 
 
 class _PairLoss(keras.losses.Loss):
-    """A loss on pairs of outputs. Subclasses compute one value per sample, which Keras reduces."""
+    """A loss on pairs of outputs. Subclasses define `compute_values`.
+
+    Keras would convert the target, and apply a mask to whole samples. So the values are computed
+    first, and Keras's `__call__` only weights and reduces them.
+    """
 
     def __init__(self, *, time_axis: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.time_axis = validate_time_axis(time_axis)
 
     def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> Tensor:
-        return self._reduce_values(find_pairs(self, y_true, y_pred, sample_weight))
+        return self._compute_loss(find_pairs(self, y_true, y_pred, sample_weight))
 
-    def _reduce_values(self, pairs: Pairs, sample_weight: Tensor = None) -> Tensor:
-        # Keras would apply a mask to the samples, so it receives the values and not the outputs.
+    def _compute_loss(self, pairs: Pairs, sample_weight: Tensor = None) -> Tensor:
         values = ops.ones_like(pairs.weights[:, 0]) * self.compute_values(pairs)
         return super().__call__(values, pairs.check_validity(values), sample_weight)
 
-    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        return y_pred
+    def call(self, _: Tensor, values: Tensor) -> Tensor:
+        """Return the values from `_compute_loss` unchanged, for Keras to reduce."""
+        return values
 
     def compute_values(self, pairs: Pairs) -> Tensor:
         """Return the loss of each sample, or one value for the whole batch."""
@@ -114,7 +118,7 @@ class SlownessLoss(_PairLoss):
             raise ValueError(message)
         if self.time_axis is not None:
             pairs = pairs._replace(weights=pairs.weights / _count_pairs_per_clip(pairs.mask))
-        value = self._reduce_values(pairs, row_weight)
+        value = self._compute_loss(pairs, row_weight)
         if (tag := get_output_tag(y_pred)) is None:
             return value
         if tag.is_trainable and not tag.is_training:
@@ -178,13 +182,13 @@ class LogSlownessLoss(_PairLoss):
         width = pairs.rows.shape[-1]
         steps = ops.reshape(pairs.compute_weighted_steps(), (-1, width))
         centered, _, row_count = pairs.center_rows(sum_over_replicas)
-        floor = _MIN_VARIANCE * ops.eye(width, dtype=self.dtype)
+        ridge = _MIN_VARIANCE * ops.eye(width, dtype=self.dtype)
         total_weight = ops.maximum(sum_over_replicas(ops.sum(pairs.weights)), _MIN_VARIANCE)
         value = _compute_log_determinant(
-            compute_gram_matrix(steps, steps) / total_weight + MAX_DELTA * floor
+            compute_gram_matrix(steps, steps) / total_weight + MAX_DELTA * ridge
         )
         covariance = compute_gram_matrix(centered, centered) / ops.maximum(row_count, 1)
-        return value - _compute_log_determinant(covariance + floor)
+        return value - _compute_log_determinant(covariance + ridge)
 
 
 def _compute_log_determinant(covariance: Tensor) -> Tensor:

@@ -19,16 +19,14 @@ class OutputTag(NamedTuple):
     is_trainable: bool
 
 
-def set_output_tag(outputs: Tensor, tag: OutputTag) -> None:
-    private.set_tensor_attribute(outputs, "_powersfa_tag", tag)
-
-
 def get_output_tag(outputs: Tensor) -> OutputTag | None:
     """Return the tag of `outputs`, or `None` if no `Whitening` layer produced them."""
     return private.get_tensor_attribute(outputs, "_powersfa_tag")
 
 
-def record_call(layer: Any, inputs: Tensor, outputs: Tensor, mask: Tensor = None) -> None:
+def report_call(layer: Any, inputs: Tensor, outputs: Tensor, mask: Tensor, tag: Any) -> None:
+    """Store an `OutputTag` or `None` on `outputs`, and record the call for `capture_calls`."""
+    private.set_tensor_attribute(outputs, "_powersfa_tag", tag)
     if hasattr(_recorder, "calls"):
         tensors = [inputs, outputs] if mask is None else [inputs, outputs, mask]
         _recorder.calls.setdefault(layer, []).append(tensors)
@@ -40,7 +38,7 @@ def capture_calls(other_layers: Sequence[Any]) -> Iterator[dict[Any, list[list[T
 
     def call_and_record(layer: Any, inputs: Tensor, **kwargs: Any) -> Tensor:
         outputs = type(layer).call(layer, inputs, **kwargs)
-        record_call(layer, inputs, outputs)
+        report_call(layer, inputs, outputs, None, None)
         return outputs
 
     # `TimeDistributed` bypasses `__call__`, so `call` itself has to be replaced.

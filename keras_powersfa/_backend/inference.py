@@ -9,14 +9,7 @@ import keras
 import numpy as np
 from keras import tree
 
-from keras_powersfa._backend import BACKEND, Tensor
-
-if BACKEND == "tensorflow":
-    import tensorflow as tf
-elif BACKEND == "jax":
-    import jax
-elif BACKEND == "torch":
-    import torch
+from keras_powersfa._backend import BACKEND, Tensor, jax, tf, torch
 
 # SIMD kernels round the rows of an incomplete last block differently, so padding to this multiple
 # keeps a row's outputs independent of its position. JAX receives only blocks of this size.

@@ -9,14 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_powersfa._backend import BACKEND, Tensor, private
-
-if BACKEND == "tensorflow":
-    import tensorflow as tf
-elif BACKEND == "jax":
-    import jax
-elif BACKEND == "torch":
-    import torch
+from keras_powersfa._backend import BACKEND, Tensor, jax, private, tf, torch
 
 # For functions that torch and Keras define alike. Each call through `keras.ops` adds tens of
 # microseconds on torch, where nothing is compiled, and that dominates a step on few features.
@@ -175,34 +168,31 @@ def assign_variables(updates: list[tuple[keras.Variable, Tensor]], condition: Te
             stored.copy_(value if is_certain else torch.where(condition, value, stored))
 
 
-def is_shortcut_faster(rows: Tensor) -> bool:
-    """Return whether a conditional costs less than the work that it saves for `rows`."""
+def is_branching_cheap(rows: Tensor) -> bool:
+    """Return whether a conditional costs less than the work that a fast path saves for `rows`."""
     if BACKEND == "torch":
         return is_readable(rows)
     return BACKEND != "tensorflow" or rows.shape[1] >= 32
 
 
-def run_shortcut(condition: Tensor, shortcut: Callable[[], Any], general: Callable[[], Any]) -> Any:
-    """Return `general()`, or if `condition` holds the equivalent and faster `shortcut()`."""
+def run_fast_path_if(condition: Any, fast: Callable[[], Any], general: Callable[[], Any]) -> Any:
+    """Return `fast() if condition else general()`. `general` must be right in both cases."""
     if isinstance(condition, bool) or is_readable(condition):
-        return shortcut() if condition else general()
-    return general() if BACKEND == "torch" else ops.cond(condition, shortcut, general)
+        return fast() if condition else general()
+    # To read `condition`, torch would have to wait for the device.
+    return general() if BACKEND == "torch" else ops.cond(condition, fast, general)
 
 
 def run_for_loop(iteration_count: int, body: Callable[[Tensor, Any], Any], state: Any) -> Any:
     """Run `state = body(i, state)` in a differentiable loop that is not unrolled."""
-    if BACKEND == "tensorflow":
-        return tf.while_loop(
-            lambda i, _: i < iteration_count,
-            lambda i, state: (i + 1, body(i, state)),
-            (0, state),
-            maximum_iterations=iteration_count,
-        )[1]
-    if BACKEND == "jax":
-        return jax.lax.fori_loop(0, iteration_count, body, state)
-    for i in range(iteration_count):
-        state = body(i, state)
-    return state
+    if BACKEND != "tensorflow":
+        return ops.fori_loop(0, iteration_count, body, state)
+    return tf.while_loop(
+        lambda i, _: i < iteration_count,
+        lambda i, state: (i + 1, body(i, state)),
+        (0, state),
+        maximum_iterations=iteration_count,  # XLA needs it for the gradient.
+    )[1]
 
 
 def run_while_loop(condition: Callable[..., Any], body: Callable[..., Any], *state: Tensor) -> Any:
@@ -223,16 +213,15 @@ def compile_with_xla(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     # XLA cannot return a loop's gradient tape, so the backward pass recomputes `function`.
     @jit_compile
-    def backward(x: Tensor, constant: Tensor, upstream: Tensor) -> Tensor:
+    def run_backward(upstream: Tensor, _: Tensor, x: Tensor, constant: Tensor) -> Tensor:
         with tf.GradientTape() as tape:
             tape.watch(x)
             result = function(x, constant)
         return tape.gradient(result, x, upstream)
 
-    @tf.custom_gradient
-    def run_with_gradient(x: Tensor, constant: Tensor) -> tuple[Tensor, Callable[..., Any]]:
-        result = forward(tf.stop_gradient(x), constant)  # Hide it from an eager tape.
-        return result, lambda upstream: (backward(x, constant, upstream), None)
+    def run_with_gradient(x: Tensor, constant: Tensor) -> Tensor:
+        value = tf.stop_gradient(x)  # Hide the forward pass from an eager tape.
+        return attach_gradient(x, forward(value, constant), run_backward, value, constant)
 
     return run_with_gradient
 
@@ -243,7 +232,7 @@ def attach_gradient(
     """Return `result`, with `backward(upstream, result, *saved)` as its gradient in `x`."""
 
     @ops.custom_gradient
-    def attach(x: Tensor, *constants: Tensor) -> tuple[Tensor, Callable[..., Any]]:
+    def pass_result(x: Tensor, *constants: Tensor) -> tuple[Tensor, Callable[..., Any]]:
         def compute_gradient(*args: Tensor, upstream: Tensor = None) -> tuple[Any, ...]:
             # torch passes the inputs as `args` and `upstream` by keyword; the others pass only it.
             upstream = args[0] if upstream is None else upstream
@@ -254,4 +243,4 @@ def attach_gradient(
         # torch forbids in-place changes to an input that a custom function returns.
         return constants[0].detach() if BACKEND == "torch" else constants[0], compute_gradient
 
-    return attach(x, result, *saved)
+    return pass_result(x, result, *saved)

@@ -5,23 +5,19 @@ from typing import Any
 
 import keras
 
+from keras_powersfa._backend import tf
+
 
 def is_inferring_shapes() -> bool:
     """Return whether Keras is calling a layer on placeholder values to infer shapes."""
-    from keras.src.backend.common.symbolic_scope import in_symbolic_scope
-
-    return in_symbolic_scope()
+    return keras.src.backend.common.in_symbolic_scope()
 
 
 def is_in_stateless_scope() -> bool:
-    from keras.src.backend.common.stateless_scope import in_stateless_scope
-
-    return in_stateless_scope()
+    return keras.src.backend.common.in_stateless_scope()
 
 
 def is_tensorflow_in_xla() -> bool:
-    import tensorflow as tf
-
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
@@ -30,20 +26,15 @@ def get_nested_layers(layer: keras.Layer) -> list[keras.Layer]:
     return list(layer._flatten_layers())
 
 
-def get_data_adapter(
-    x: Any, y: Any = None, sample_weight: Any = None, batch_size: int | None = None
-) -> Any:
+def get_data_adapter(x: Any, weights: Any = None, batch_size: int | None = None) -> Any:
     """Return the adapter with which `evaluate` would read `x`; it shards between processes."""
-    from keras.src.trainers import data_adapters
-
-    return data_adapters.get_data_adapter(x, y, sample_weight, batch_size)
+    # Keras's array adapter cannot pack weights without a target, so they are the target too.
+    return keras.src.trainers.data_adapters.get_data_adapter(x, weights, weights, batch_size)
 
 
 def is_array_data(data: Any) -> bool:
     """Return whether `fit` would slice `data` into batches itself."""
-    from keras.src.trainers.data_adapters.array_data_adapter import can_convert_arrays
-
-    return can_convert_arrays(data)
+    return keras.src.trainers.data_adapters.array_data_adapter.can_convert_arrays(data)
 
 
 def iter_numpy_batches(adapter: Any) -> Generator[tuple[Any, Any, Any], None, None]:
@@ -62,13 +53,9 @@ def mark_lower_as_better(metric: keras.Metric) -> None:
 
 def set_tensor_attribute(tensor: Any, name: str, value: Any) -> None:
     """Store `value` on `tensor` under `name`, as Keras does with masks."""
-    from keras.src.backend.common.tensor_attributes import set_tensor_attr
-
-    set_tensor_attr(tensor, name, value)
+    keras.src.backend.common.tensor_attributes.set_tensor_attr(tensor, name, value)
 
 
 def get_tensor_attribute(tensor: Any, name: str) -> Any:
     """Return the value that `set_tensor_attribute` stored, or `None`."""
-    from keras.src.backend.common.tensor_attributes import get_tensor_attr
-
-    return get_tensor_attr(tensor, name)
+    return keras.src.backend.common.tensor_attributes.get_tensor_attr(tensor, name)

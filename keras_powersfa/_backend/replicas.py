@@ -7,15 +7,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_powersfa._backend import BACKEND, Tensor
+from keras_powersfa._backend import BACKEND, Tensor, jax, tf, torch
 from keras_powersfa._backend.ops import attach_gradient
-
-if BACKEND == "tensorflow":
-    import tensorflow as tf
-elif BACKEND == "jax":
-    import jax
-elif BACKEND == "torch":
-    import torch.distributed
 
 
 class ProcessGroup(NamedTuple):

@@ -124,8 +124,7 @@ class ClipData:
             data, _, weights = keras.utils.unpack_x_y_sample_weight(data)
         clip_size = sum(math.prod(part.shape[1:]) for part in keras.tree.flatten(data))
         batch_size = self._batch_size or get_chunk_size(clip_size, _DEFAULT_BATCH_SIZE)
-        # Keras's array adapter cannot pack weights without a target.
-        return private.get_data_adapter(data, weights, weights, batch_size)
+        return private.get_data_adapter(data, weights, batch_size)
 
     def _iter_batches(self) -> Iterator[Batch]:
         if isinstance(self._data, RunBatches):  # Its windows are the clips.

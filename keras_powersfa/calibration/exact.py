@@ -1,5 +1,7 @@
 """`calibrate`: one exact pass over the data for each `Whitening` layer."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -19,8 +21,7 @@ from keras_powersfa._closed_form.slowness import (
 from keras_powersfa._data.caller_warnings import warn
 from keras_powersfa.batches.reading import Batch, CalibrationData, read_calibration_data
 from keras_powersfa.calibration.checks import check_model
-from keras_powersfa.calibration.probe import Activation, Probe, find_whitening_layers
-from keras_powersfa.calibration.signs import SignReference, lacks_sign_reference
+from keras_powersfa.calibration.probe import Probe, SignReference, find_whitening_layers
 from keras_powersfa.layers import PreciseDense, Whitening
 
 # The number of samples on which to test how the layers are connected.
@@ -96,18 +97,23 @@ def calibrate_on_data(model: keras.Model, data: CalibrationData, is_final: bool 
         )
     layers = list(activations)
     _check_in_all_processes(probe, sample, is_final)
+    with restore_weights_on_error(layers), limit_blas_threads():
+        # In call order, because calibrating a layer changes the inputs of later layers.
+        deltas = [_calibrate_layer(probe, data, x, w, w is layers[-1]) for w in layers]
+    for layer in layers:
+        layer.sign_reference = SignReference(probe, layer, sample)
+    return deltas[-1]
+
+
+@contextmanager
+def restore_weights_on_error(layers: Sequence[keras.Layer]) -> Iterator[None]:
     original_weights = [layer.get_weights() for layer in layers]
     try:
-        # In call order, because calibrating a layer changes the inputs of later layers.
-        with limit_blas_threads():
-            deltas = [_calibrate_layer(probe, data, x, w, w is layers[-1]) for w in layers]
+        yield
     except BaseException:
         for layer, weights in zip(layers, original_weights, strict=True):
             layer.set_weights(weights)
         raise
-    for layer in layers:
-        layer.sign_reference = SignReference(probe, layer, sample)
-    return deltas[-1]
 
 
 def prepare_probe(model: keras.Model, data: CalibrationData) -> tuple[Probe, list[Batch], Any]:
@@ -124,7 +130,7 @@ def prepare_probe(model: keras.Model, data: CalibrationData) -> tuple[Probe, lis
     is_reusable = probe is not None and (probe.model, probe.time_axis, probe.block_size) == settings
     if probe is None or not (is_reusable and probe.is_current(x)):
         probe = Probe(*settings)
-    for layer in filter(lacks_sign_reference, probe.run_model(x)[0]):
+    for layer in filter(SignReference.is_missing, probe.run_model(x)[0]):
         layer.sign_reference = SignReference(probe, layer, sample)
     return probe, sample, x
 
@@ -143,7 +149,7 @@ def _check_in_all_processes(probe: Probe, sample: list[Batch], is_final: bool) -
 def compute_input_moments(probe: Probe, data: CalibrationData, layer: Any, masked: Any) -> Moments:
     """Return the moments of the inputs of `layer` in all processes, under the mask of `masked`."""
 
-    def evaluate(indices: np.ndarray, x: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    def evaluate_batch(indices: np.ndarray, x: Any) -> tuple[np.ndarray, np.ndarray | None]:
         activations = probe.run_model(x)[0]
         values, mask = activations[layer].inputs, activations[masked].mask
         if mask is not None:
@@ -157,7 +163,7 @@ def compute_input_moments(probe: Probe, data: CalibrationData, layer: Any, maske
             )
         return values, mask
 
-    return merge_moments(gather_from_processes(data.compute_moments(evaluate)))
+    return merge_moments(gather_from_processes(data.compute_moments(evaluate_batch)))
 
 
 def _calibrate_layer(
@@ -182,7 +188,9 @@ def _calibrate_layer(
             "stacking the time steps, with one layer on the shape (batch, time, features)."
         )
     require_pairs(moments, layer)
-    whitening = _compute_full_rank_whitening(moments, activation, probe.model, layer)
+    dtype = get_precision(probe.model, activation.inputs.dtype.name)
+    whitening = compute_whitening_matrix(moments, get_rounding_error(dtype, computed=True))
+    require_rank(probe.model, layer, *whitening.shape)
     if feeds_layers:
         warn(
             f"The features of layer {layer.name!r} were not reordered, because other layers read "
@@ -207,38 +215,23 @@ def require_pairs(moments: Moments, layer: keras.Layer) -> None:
         )
 
 
-def _compute_full_rank_whitening(
-    moments: Moments, activation: Activation, model: keras.Model, layer: Whitening
-) -> np.ndarray:
-    dtype = activation.inputs.dtype.name
-    if dtype == "float32" and _has_rounded_products(model):
-        dtype = "tensorfloat32"
-    matrix = compute_whitening_matrix(moments, get_rounding_error(dtype, computed=True))
-    rank, width = matrix.shape
+def require_rank(model: keras.Model, layer: keras.Layer, rank: int, width: int) -> None:
+    """Raise a `ValueError` if the input of `layer` has a `rank` below its output `width`."""
     if rank < width:
+        dense = [w for w in private.get_nested_layers(model) if isinstance(w, keras.layers.Dense)]
+        names = ", ".join(repr(other.name) for other in dense if other.units < width)
         raise ValueError(
             f"The network yields only {rank} independent features on this data, but layer "
             f"{layer.name!r} has {width}: its input has rank {rank}. Use fewer outputs, and check "
-            f"for dead units and too few rows or columns.{describe_narrow_layers(model, width)}"
+            "for dead units and too few rows or columns."
+            + (f" These layers have under {width} units: {names}." if names else "")
         )
-    return matrix
 
 
-def _has_rounded_products(model: keras.Model) -> bool:
+def get_precision(model: keras.Layer, dtype: str) -> str:
+    """Return `dtype`, or `"tensorfloat32"` if this device rounds a float32 product of `model`."""
     is_matmul_rounded.cache_clear()
-    layers = [
-        w for w in private.get_nested_layers(model) if isinstance(w, Whitening | PreciseDense)
-    ]
-    precise_ids = {id(weight) for layer in layers for weight in layer.weights}
-    matrix_ids = {id(weight) for weight in model.weights if len(weight.shape) > 1}
-    return bool(matrix_ids - precise_ids) and is_matmul_rounded()
-
-
-def describe_narrow_layers(model: keras.Model, width: int) -> str:
-    """Return a sentence of advice if `model` has `Dense` layers of under `width` units."""
-    names = [
-        repr(layer.name)
-        for layer in private.get_nested_layers(model)
-        if isinstance(layer, keras.layers.Dense) and layer.units < width
-    ]
-    return f" These layers have under {width} units: {', '.join(names)}." if names else ""
+    layers = private.get_nested_layers(model)
+    precise = {id(v) for w in layers if isinstance(w, Whitening | PreciseDense) for v in w.weights}
+    has_product = any(len(v.shape) > 1 and id(v) not in precise for v in model.weights)
+    return "tensorfloat32" if dtype == "float32" and has_product and is_matmul_rounded() else dtype

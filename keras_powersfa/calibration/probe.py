@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_powersfa._backend import private
+from keras_powersfa._backend import inference, private
 from keras_powersfa._backend.calls import capture_calls
-from keras_powersfa._backend.inference import (
-    Forward,
-    compile_inference,
-    count_samples,
-    run_inference,
-)
+from keras_powersfa._backend.inference import count_samples, take_samples
+from keras_powersfa._backend.replicas import gather_from_processes
+from keras_powersfa.batches.reading import Batch
 from keras_powersfa.layers import Whitening
+
+_SIGN_SAMPLE_COUNT = 128
 
 
 class Activation(NamedTuple):
@@ -56,9 +55,9 @@ class Probe:
     ) -> None:
         self.model, self.time_axis, self.block_size = model, time_axis, block_size
         self._layers, self._other_layers = private.get_nested_layers(model), other_layers
-        self._run: Forward = partial(run_inference, model, forward=self._call_model)
+        self._run: Any = partial(inference.run_inference, model, forward=self._call_model)
         if block_size is not None:
-            self._run = compile_inference(model, block_size, self._call_model)
+            self._run = inference.compile_inference(model, block_size, self._call_model)
 
     def _call_model(self, x: Any) -> tuple[dict[tuple[int, int], Any], list[Any]]:
         with capture_calls(self._other_layers) as calls:
@@ -122,6 +121,37 @@ class Probe:
             not (np.allclose(*pair, rtol=1e-4, atol=0) or all(map(are_close, own, pair)))
             for pair in zip(runs[0][1], runs[1][1], strict=True)
         )
+
+
+class SignReference:
+    """A few of the model's inputs, and the features that a calibrated `layer` gave them.
+
+    The layer's matrix alone would not do: the loss is invariant to the basis of the layer's input,
+    so training lets that basis drift.
+    """
+
+    def __init__(self, probe: Probe, layer: Whitening, sample: list[Batch]) -> None:
+        self.probe, self._layer, self.matrix = probe, layer, layer.matrix.numpy()
+        stride = -(-sum(count_samples(batch.x) for batch in sample) // _SIGN_SAMPLE_COUNT)
+        self._inputs = [take_samples(x, np.arange(0, count_samples(x), stride)) for x, _ in sample]
+        self._features = self._compute_features()
+
+    def _compute_features(self) -> np.ndarray:
+        outputs = (self.probe.capture_activation(self._layer, x).outputs for x in self._inputs)
+        return np.concatenate([values.reshape(-1, len(self.matrix)) for values in outputs])
+
+    def compute_signs(self) -> np.ndarray:
+        """Return −1 for each of the layer's current features that opposes its predecessor."""
+        overlap = np.sum(self._compute_features() * self._features, axis=0, dtype=np.float64)
+        return np.where(sum(gather_from_processes(overlap)) < 0, -1.0, 1.0)
+
+    @staticmethod
+    def is_missing(layer: Whitening) -> bool:
+        """Return whether `layer` holds a calibration, or its rotation, from a file or a backup."""
+        reference, is_calibrated = layer.sign_reference, bool(layer.is_calibrated.numpy())
+        if reference is None:
+            return is_calibrated or not np.all(np.diag(layer.rotation.numpy()) == 1)
+        return is_calibrated and not np.array_equal(reference.matrix, layer.matrix.numpy())
 
 
 def are_close(a: np.ndarray, b: np.ndarray) -> bool:

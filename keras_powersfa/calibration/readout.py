@@ -6,7 +6,6 @@ import keras
 import numpy as np
 
 from keras_powersfa._backend import private
-from keras_powersfa._backend.ops import is_matmul_rounded
 from keras_powersfa._backend.threads import limit_blas_threads
 from keras_powersfa._closed_form.slowness import solve_regularized_sfa
 from keras_powersfa.batches.reading import read_calibration_data
@@ -62,28 +61,18 @@ def solve_readout(
     probe, _, x = exact.prepare_probe(model, data)
     probe = Probe(model, data.time_axis, probe.block_size, _find_candidates(model))
     dense, whitening = _find_readout(probe, x)
-    original_weights = model.get_weights()
-    try:
+    with exact.restore_weights_on_error([model]):
         if len(find_whitening_layers(model)) > 1:
             exact.calibrate_on_data(model, data)  # Afterwards, it would change the readout's input.
         with limit_blas_threads():
             moments = exact.compute_input_moments(probe, data, dense, whitening)
         exact.require_pairs(moments, dense)
-        is_rounded = type(dense) is not PreciseDense and is_matmul_rounded()
-        precision = "tensorfloat32" if is_rounded else dense.compute_dtype
+        precision = exact.get_precision(dense, dense.compute_dtype)
         matrix = solve_regularized_sfa(moments, floor, dense.units, dtype=precision)
-        if len(matrix) < dense.units:
-            raise ValueError(
-                f"The input of layer {dense.name!r} has rank {len(matrix)} on this data, too few "
-                f"for its {dense.units} outputs. Use fewer outputs."
-                f"{exact.describe_narrow_layers(model, dense.units)}"
-            )
+        exact.require_rank(model, dense, len(matrix), dense.units)
         dense.set_weights([matrix.T, -matrix @ moments.mean][: 1 + dense.use_bias])
         whitening.total_weight.assign(0.0)  # Its moving statistics no longer apply.
         return exact.calibrate_on_data(model, data)
-    except BaseException:
-        model.set_weights(original_weights)
-        raise
 
 
 def _find_candidates(model: keras.Model) -> list[keras.layers.Dense]:

@@ -27,6 +27,10 @@ class BatchSizeCheck:
             f"Use batch_size={8 * width} or more (best {32 * width}), or fewer features. A Keras "
             "model can also train without `Whitening`, on `PenalizedSlownessLoss`."
         )
+        self._error = (
+            f"The batch is too small: whitening {width} features takes at least "
+            f"{self._min_count} rows. {self._advice}"
+        )
         options = {"trainable": False, "autocast": False, "aggregation": "only_first_replica"}
         self.row_counts = keras.Variable("zeros", (2,), "float32", name="row_counts", **options)
 
@@ -45,14 +49,14 @@ class BatchSizeCheck:
         if is_static and not is_tracing():
             self.report_batch_size()
         zero = ops.zeros((), rows.dtype)
-        loss = check_condition(zero, is_enough | is_remainder, self._format_error())
+        loss = check_condition(zero, is_enough | is_remainder, self._error)
         return is_enough & ~is_remainder, loss
 
     def report_batch_size(self, *, raises: bool = True) -> None:
         """Raise or warn about the recorded batch size, which a compiled step cannot do."""
         count = int(self.row_counts.numpy()[1])
         if raises and 0 < count < self._min_count:
-            raise ValueError(f"{self._format_error()} Received {count} rows.")
+            raise ValueError(f"{self._error} Received {count} rows.")
         if 0 < count < self._min_unbiased_count and not self._has_warned:
             self._has_warned = True
             warn(
@@ -60,12 +64,6 @@ class BatchSizeCheck:
                 f"which biases slow features. {self._advice}"
             )
 
-    def reset(self) -> None:
+    def reset_counts(self) -> None:
         self.row_counts.assign(ops.zeros((2,), "float32"))
         self._has_warned = False
-
-    def _format_error(self) -> str:
-        return (
-            f"The batch is too small: whitening {self._width} features takes at least "
-            f"{self._min_count} rows. {self._advice}"
-        )

@@ -47,15 +47,12 @@ class QuadraticExpansion(keras.layers.Layer):
         max_abs = ops.where(max_abs > 0, max_abs, ops.ones_like(max_abs))
         u = x / max_abs
         linear_scale, quadratic_scale = 1 / ops.maximum(max_abs, 1), ops.minimum(max_abs, 1)
-        squares = ops.square(ops.cast(u, keras.backend.result_type(self.compute_dtype, "float32")))
+        dtype = keras.backend.result_type(self.compute_dtype, "float32")
+        squares = ops.square(ops.cast(u, dtype))
         square_sum = ops.sum(squares, axis=-1, keepdims=True)
-        fourth_power_sum = ops.sum(squares * squares, axis=-1, keepdims=True)
-        length_squared = (
-            ops.cast(linear_scale * linear_scale, square_sum.dtype) * square_sum
-            + ops.cast(quadratic_scale * quadratic_scale, square_sum.dtype)
-            * (square_sum * square_sum + fourth_power_sum)
-            / 2
-        )
+        product_sum = (square_sum * square_sum + ops.sum(squares * squares, -1, keepdims=True)) / 2
+        length_squared = ops.cast(linear_scale * linear_scale, dtype) * square_sum
+        length_squared += ops.cast(quadratic_scale * quadratic_scale, dtype) * product_sum
         # Only a row of zeros has a length below 1.
         scaled = u * ops.cast(ops.rsqrt(ops.maximum(length_squared, 0.5)), self.compute_dtype)
         return ops.concatenate(

@@ -8,24 +8,25 @@ import numpy as np
 from keras import ops
 from scipy import linalg
 
-from keras_powersfa._backend.calls import OutputTag, record_call, set_output_tag
+from keras_powersfa import solvers
+from keras_powersfa._backend.calls import OutputTag, report_call
 from keras_powersfa._backend.fit_hook import attach_fit_callback
 from keras_powersfa._backend.ops import (
     Tensor,
     assign_variables,
     get_identity,
     get_working_dtype,
+    is_branching_cheap,
     is_matmul_rounded,
-    is_shortcut_faster,
     matmul,
     native,
-    run_shortcut,
+    run_fast_path_if,
     transpose,
     zero_masked_rows,
 )
 from keras_powersfa.layers.batch_size import BatchSizeCheck
 from keras_powersfa.layers.migration import migrate_whitening_weights
-from keras_powersfa.solvers import SOLVERS, statistics
+from keras_powersfa.solvers import statistics
 
 # `torch.compile` cannot trace `super()` for a property.
 _GETTERS = {name: getattr(keras.Layer, name).fget for name in ("metrics", "weights", "variables")}
@@ -80,6 +81,8 @@ class Whitening(keras.layers.Layer):
         True
     """
 
+    fit_callback_class: type  # Set by `calibration/fit_check.py`, as layers import no sampler.
+
     def __init__(
         self,
         method: str = "cholesky",
@@ -93,12 +96,22 @@ class Whitening(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
-        if not isinstance(method, str) or method not in SOLVERS:
+        if method not in solvers.METHODS:
             raise ValueError(
-                f"`method` must be one of {list(SOLVERS)}; the layer takes its width from "
-                f"its input. Received: method={method!r}"
+                f"`method` must be one of {list(solvers.METHODS)}; the layer takes its width "
+                f"from its input. Received: method={method!r}"
             )
-        self._solver = SOLVERS[method](n_iterations, seed, max_error)
+        self._power, self._is_symmetric = None, method.endswith("zca")
+        if method.startswith("power"):
+            power = self._power = solvers.PowerIteration(n_iterations, seed, max_error)
+            n_iterations, seed, max_error = power.n_iterations, power.seed, power.max_error
+            self.seed_generator = power.seed_generator  # So that Keras tracks its state.
+        elif (n_iterations, seed, max_error) != (None, None, None):
+            raise ValueError(
+                f"Method {method!r} is exact and would ignore `n_iterations`, `seed` and "
+                '`max_error`. Omit them, or use `Whitening("power")`. '
+                f"Received: {n_iterations=}, {seed=}, {max_error=}"
+            )
         if not (0 <= gamma < 1 and 0 <= momentum < 1):
             raise ValueError(
                 "`gamma` and `momentum` must be at least 0 and below 1. "
@@ -106,12 +119,8 @@ class Whitening(keras.layers.Layer):
             )
         if not 0 <= collapse_penalty < math.inf:
             raise ValueError(f"`collapse_penalty` must be 0 or more. Received: {collapse_penalty=}")
-        self.method = method
-        self.n_iterations = self._solver.n_iterations
-        self.gamma, self.momentum = float(gamma), float(momentum)
-        self.seed = self._solver.seed
-        self.max_error = self._solver.max_error
-        self.seed_generator = self._solver.seed_generator  # So that Keras tracks its state.
+        self.method, self.gamma, self.momentum = method, float(gamma), float(momentum)
+        self.n_iterations, self.seed, self.max_error = n_iterations, seed, max_error
         self.collapse_penalty = float(collapse_penalty)
         self._working_dtype = get_working_dtype(self.variable_dtype)
         self.supports_masking = True
@@ -125,9 +134,9 @@ class Whitening(keras.layers.Layer):
             )
         is_matmul_rounded.cache_clear()
         width = self._width = input_shape[-1]
-        if width > self._solver.max_width:
+        if self._power and width > self._power.max_width:
             raise ValueError(
-                f"Method {self.method!r} takes at most {self._solver.max_width} features, since "
+                f"Method {self.method!r} takes at most {self._power.max_width} features, since "
                 f"its memory is cubic in their number. Use the default method. Received {width}."
             )
         self.batch_size_check = BatchSizeCheck(width, bool(self.gamma))
@@ -146,7 +155,7 @@ class Whitening(keras.layers.Layer):
             self.log_error = self._add_statistic("log_error", (), keras.initializers.Constant(-7))
         # 1 after `set_statistics`, 0 after a training step. The migration relies on its shape.
         self.is_calibrated = self._add_statistic("is_calibrated", (1,))
-        # From the method's own axes to the order that `calibrate` found. `matrix` includes it.
+        # From the Cholesky or ZCA axes to the order that `calibrate` found. `matrix` includes it.
         self.rotation = self._add_statistic("rotation", (width, width), "identity")
 
     def _add_statistic(self, name: str, shape: tuple[int, ...], initializer: Any = "zeros") -> Any:
@@ -167,8 +176,7 @@ class Whitening(keras.layers.Layer):
         outputs = white if len(x.shape) == 2 else ops.reshape(white, ops.shape(x))
         penalty = ops.cast(self.collapse_penalty * lost_variance, keras.config.floatx())
         self.add_loss(penalty)
-        set_output_tag(outputs, OutputTag(penalty, bool(training), self.trainable))
-        record_call(self, inputs, outputs, mask)
+        report_call(self, inputs, outputs, mask, OutputTag(penalty, bool(training), self.trainable))
         return outputs
 
     def _apply_stored_statistics(self, rows: Tensor) -> Tensor:
@@ -190,25 +198,26 @@ class Whitening(keras.layers.Layer):
             self.covariance_root.value, update_weight, previous_root, gamma
         )
         batch = statistics.compute_batch_statistics(rows, history, mask)
-        white, matrix = self._solver.whiten(rows, batch)
+        whiten_rows = self._power.whiten_rows if self._power else solvers.whiten_exactly
+        white, matrix = whiten_rows(rows, batch, self._is_symmetric)
 
         updates = self._compute_updates(batch, matrix, update_weight)
         is_finite = native.isfinite(native.sum(batch.moving_root) + native.sum(matrix))
         assign_variables([*updates, (self.total_weight, total_weight)], is_finite & is_usable)
 
-        rotated = self._apply_rotation(white) if self._solver.has_stable_axes else white
-
-        def replace_if_unusable() -> tuple[Tensor, Tensor]:
+        def mask_unusable() -> tuple[Tensor, Tensor]:
             stored = ops.stop_gradient(self._apply_stored_statistics(rows))
             lost_variance = ops.where(is_usable, batch.lost_variance, skipped_loss)
-            return ops.where(is_usable, rotated, stored), lost_variance
+            return ops.where(is_usable, white, stored), lost_variance
 
-        return run_shortcut(is_usable, lambda: (rotated, batch.lost_variance), replace_if_unusable)
+        if self.method != "power":  # Its signs change in every step, so no rotation orders them.
+            white = self._apply_rotation(white)
+        return run_fast_path_if(is_usable, lambda: (white, batch.lost_variance), mask_unusable)
 
     def _apply_rotation(self, white: Tensor) -> Tensor:
         rotation = self.rotation.value
-        is_unrotated = is_shortcut_faster(white) and _is_identity(rotation)
-        return run_shortcut(is_unrotated, lambda: white, lambda: matmul(white, transpose(rotation)))
+        is_noop = is_branching_cheap(white) and _is_identity(rotation)
+        return run_fast_path_if(is_noop, lambda: white, lambda: matmul(white, transpose(rotation)))
 
     def _compute_updates(
         self, batch: statistics.BatchStatistics, matrix: Tensor, update_weight: Tensor
@@ -232,10 +241,12 @@ class Whitening(keras.layers.Layer):
         return updates
 
     def _compute_inference_matrix(self, factor: statistics.Factor, matrix: Tensor = None) -> Tensor:
-        axes = self._solver.compute_inference_matrix(factor, matrix)
-        if not self._solver.has_stable_axes:  # `rotation` then refers to the Cholesky axes.
-            axes = ops.where(_is_identity(self.rotation.value), axes, factor.inverse)
-        return matmul(self.rotation.value, axes)
+        rotation = self.rotation.value
+        exact = matmul(rotation, solvers.compute_exact_matrix(factor, self._is_symmetric))
+        if self.method != "power":
+            return exact
+        principal = solvers.compute_principal_matrix(factor, matrix)
+        return ops.where(_is_identity(rotation), principal, exact)  # Until `calibrate` orders them.
 
     def set_statistics(self, mean: np.ndarray, covariance: np.ndarray) -> None:
         """Store an exact `mean` and `covariance` for inference, oriented as in training."""
@@ -252,25 +263,23 @@ class Whitening(keras.layers.Layer):
 
     def set_matrix(self, matrix: np.ndarray) -> None:
         """Store a rotation of the whitening matrix, such as one sorted by Δ."""
-        factor = statistics.convert_root_to_factor(
-            self.covariance_root.numpy(), self._working_dtype
-        )
-        is_stable = self._solver.has_stable_axes
-        axes = self._solver.compute_inference_matrix(factor) if is_stable else factor.inverse
+        root = self.covariance_root.numpy()
+        factor = statistics.convert_root_to_factor(root, self._working_dtype)
+        axes = solvers.compute_exact_matrix(factor, self._is_symmetric)
         inverse = np.linalg.inv(ops.convert_to_numpy(axes).astype(np.float64))
         self.rotation.assign(linalg.polar(matrix @ inverse)[0])
         self.matrix.assign(matrix)
 
     # `fit` reads `metrics` before each epoch, unless the model overrides its own, and `weights`
-    # before it ends. The callback that this attaches is in `calibration/fit_check.py`.
+    # before it ends. Both attach the callback that checks the trained model.
     @property
     def metrics(self) -> list[keras.Metric]:
-        attach_fit_callback()
+        attach_fit_callback(self.fit_callback_class)
         return _GETTERS["metrics"](self)
 
     @property
     def weights(self) -> list[keras.Variable]:
-        attach_fit_callback()
+        attach_fit_callback(self.fit_callback_class)
         return _GETTERS["weights"](self)
 
     @property

@@ -1,7 +1,4 @@
-"""The interface of a whitening method, and the two exact methods with their shared gradient."""
-
-from collections.abc import Callable
-from functools import partial
+"""The two exact methods, and their shared gradient."""
 
 import keras
 
@@ -12,104 +9,42 @@ from keras_powersfa.solvers.statistics import BatchStatistics, Factor, compute_g
 from keras_powersfa.solvers.triangular import compute_symmetrized_gram, multiply_triangular
 
 
-class Solver:
-    """A whitening method and its options. The defaults are for exact methods, which have none."""
+def compute_exact_matrix(factor: Factor, is_symmetric: bool) -> Tensor:
+    """Return the whitening matrix L⁻¹ of the Cholesky root L, or if `is_symmetric` that of ZCA.
 
-    name: str
-    has_stable_axes = True  # Whether similar batches give similar whitening matrices.
-    max_width = float("inf")
-    n_iterations: int | None = None
-    seed: int | None = None
-    max_error: float | None = None
-    seed_generator: keras.random.SeedGenerator | None = None
-
-    def __init__(self, n_iterations: int | None, seed: int | None, max_error: float | None) -> None:
-        if n_iterations is not None or seed is not None or max_error is not None:
-            raise ValueError(
-                f"Method {self.name!r} is exact and would ignore `n_iterations`, `seed` and "
-                '`max_error`. Omit them, or use `Whitening("power")`. '
-                f"Received: {n_iterations=}, {seed=}, {max_error=}"
-            )
-
-    def compute_inference_matrix(self, factor: Factor, batch_matrix: Tensor = None) -> Tensor:
-        """Return the whitening matrix for inference, in this method's orientation.
-
-        Args:
-            factor: The Cholesky factor of the covariance.
-            batch_matrix: During training, the matrix that `whiten` returned for the last batch.
-        """
-        raise NotImplementedError
-
-    def whiten(self, x: Tensor, batch: BatchStatistics) -> tuple[Tensor, Tensor]:
-        """Return the whitened rows, differentiable in `x`, and the whitening matrix."""
-        raise NotImplementedError
-
-
-class Cholesky(Solver):
-    """Output i is the normalized residual of input i given inputs 0 to i − 1."""
-
-    name = "cholesky"
-
-    def compute_inference_matrix(self, factor: Factor, batch_matrix: Tensor = None) -> Tensor:
-        return factor.inverse
-
-    def whiten(self, x: Tensor, batch: BatchStatistics) -> tuple[Tensor, Tensor]:
-        def compute_coupling(white: Tensor, upstream: Tensor) -> Tensor:
-            return sum_over_replicas(compute_symmetrized_gram(white, upstream))
-
-        matrix, multiply = batch.factor.inverse, partial(multiply_triangular, is_lower=True)
-        return _attach_gradient(x, batch.white, matrix, batch, compute_coupling, multiply), matrix
-
-
-class Zca(Solver):
-    """C^(−1/2): of all white outputs, the ones closest to the inputs.
-
-    With the root L of the covariance and its polar factor R, C^(−1/2) = R L⁻¹. The output is a
-    rotation of the Cholesky output, so it is equally white even if R is inexact.
+    With L⁻¹, output i is the normalized residual of input i given inputs 0 to i − 1. ZCA gives the
+    white outputs closest to the inputs: C^(−1/2) = R L⁻¹, with the polar factor R of L.
     """
-
-    name = "zca"
-
-    def compute_inference_matrix(self, factor: Factor, batch_matrix: Tensor = None) -> Tensor:
-        return matmul(compute_polar_factor(*factor), factor.inverse)
-
-    def whiten(self, x: Tensor, batch: BatchStatistics) -> tuple[Tensor, Tensor]:
-        def compute_coupling(white: Tensor, upstream: Tensor, *matrices: Tensor) -> Tensor:
-            return solve_lyapunov(compute_gram_matrix(white, upstream), *matrices)
-
-        rotation = compute_polar_factor(*batch.factor)
-        matrix = matmul(rotation, batch.factor.inverse)
-        root, white = (matmul(a, transpose(rotation)) for a in (batch.factor.root, batch.white))
-        outputs = _attach_gradient(x, white, matrix, batch, compute_coupling, matmul, root, matrix)
-        return outputs, matrix
+    return matmul(compute_polar_factor(*factor), factor.inverse) if is_symmetric else factor.inverse
 
 
-def _attach_gradient(
-    x: Tensor,
-    white: Tensor,
-    matrix: Tensor,
-    batch: BatchStatistics,
-    compute_coupling: Callable[..., Tensor],
-    multiply: Callable[[Tensor, Tensor], Tensor],
-    *saved: Tensor,
-) -> Tensor:
-    """Return `white` = (x − mean) matrixᵀ with its full gradient with respect to `x`.
+def whiten_exactly(x: Tensor, batch: BatchStatistics, is_symmetric: bool) -> tuple[Tensor, Tensor]:
+    """Return white = (x − mean) matrixᵀ with its full gradient with respect to `x`, and matrix.
 
-    The gradient includes the dependence of the mean and of `matrix` on `x`. With upstream gradient
-    G, it is (G − mean G − white S / N) matrix, which takes three large matrix products. The methods
-    differ in the symmetric matrix S = `compute_coupling(white, G, *saved)`, a linear function of
-    whiteᵀ G over all replicas, and in the structure of `matrix` that `multiply` can exploit.
+    The gradient includes the dependence of the mean and of the matrix on `x`. With upstream
+    gradient G, it is (G − mean G − white S / N) matrix, which takes three large matrix products.
+    The methods differ in the symmetric matrix S, a linear function of whiteᵀ G over all replicas.
     """
+    white, (root, matrix) = batch.white, batch.factor
+    if is_symmetric:  # A rotation of the Cholesky output is equally white even if R is inexact.
+        rotation = compute_polar_factor(root, matrix)
+        root, white = (matmul(a, transpose(rotation)) for a in (root, white))
+        matrix = matmul(rotation, matrix)
 
-    def compute_input_gradient(upstream: Tensor, white: Tensor, *constants: Tensor) -> Tensor:
-        matrix, count, batch_weight, *saved = constants
-        coupling = compute_coupling(white, upstream, *saved) * (-batch_weight / count)
+    def compute_gradient(upstream: Tensor, white: Tensor, *constants: Tensor) -> Tensor:
+        root, matrix, count, batch_weight = constants
+        if is_symmetric:
+            coupling = solve_lyapunov(compute_gram_matrix(white, upstream), root, matrix)
+        else:
+            coupling = sum_over_replicas(compute_symmetrized_gram(white, upstream))
         mean = sum_over_replicas(native.sum(upstream, axis=0)) / count
         # In this order, TensorFlow fuses both additions into the product.
-        projected = native.add(matmul(white, coupling), -mean)
+        projected = native.add(matmul(white, coupling * (-batch_weight / count)), -mean)
         projected += upstream
-        return multiply(projected, matrix)
+        if is_symmetric:
+            return matmul(projected, matrix)
+        return multiply_triangular(projected, matrix, is_lower=True)
 
     batch_weight = keras.ops.convert_to_tensor(1 - batch.history.gamma, x.dtype)
-    constants = matrix, batch.count, batch_weight, *saved
-    return attach_gradient(x, white, compute_input_gradient, *constants)
+    constants = root, matrix, batch.count, batch_weight
+    return attach_gradient(x, white, compute_gradient, *constants), matrix

@@ -2,20 +2,15 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import keras
 from keras import ops
 
-from keras_powersfa._backend.ops import (
-    Tensor,
-    compile_with_xla,
-    matmul,
-    run_for_loop,
-    zero_masked_rows,
-)
+from keras_powersfa._backend import Tensor
+from keras_powersfa._backend.ops import compile_with_xla, matmul, run_for_loop, zero_masked_rows
 from keras_powersfa._backend.replicas import sum_over_replicas
 from keras_powersfa._data.validation import validate_integer
-from keras_powersfa.solvers.exact import Solver, Zca
 from keras_powersfa.solvers.polar import compute_polar_factor
 from keras_powersfa.solvers.statistics import (
     BatchStatistics,
@@ -30,12 +25,8 @@ _NORM_EPSILON = 1e-24
 _DEFAULT_MAX_ERROR = 0.5
 
 
-def _normalize_tensor(x: Tensor) -> Tensor:
-    return x * ops.rsqrt(ops.sum(x * x) + _NORM_EPSILON)
-
-
-def _normalize_rows(x: Tensor) -> Tensor:
-    return x * ops.rsqrt(ops.sum(x * x, axis=1, keepdims=True) + _NORM_EPSILON)
+def _normalize_tensor(x: Tensor, axis: int | None = None) -> Tensor:
+    return x * ops.rsqrt(ops.sum(x * x, axis=axis, keepdims=True) + _NORM_EPSILON)
 
 
 def _run_power_iteration(C: Tensor, r: Tensor, n_iterations: int) -> Tensor:
@@ -85,9 +76,9 @@ def _compile_algorithm_1(n_iterations: int, is_symmetric: bool) -> Callable[...,
     return compile_with_xla(function)
 
 
-class Power(Solver):
-    name = "power"
-    is_symmetric = has_stable_axes = False  # The signs of Algorithm 1's axes are random.
+class PowerIteration:
+    """The validated options of the two power methods, and their random start vectors."""
+
     max_width = 512  # The backward pass keeps several matrices per feature.
 
     def __init__(self, n_iterations: int | None, seed: int | None, max_error: float | None) -> None:
@@ -99,20 +90,8 @@ class Power(Solver):
             raise ValueError(f"`max_error` must be positive. Received: {max_error=}")
         self.seed_generator = keras.random.SeedGenerator(self.seed)
 
-    def compute_inference_matrix(self, factor: Factor, batch_matrix: Tensor = None) -> Tensor:
-        """Return Algorithm 1's limit: the principal axes by descending variance, signs fixed."""
-        if batch_matrix is None:
-            rotation = ops.svd(factor.root)[2]
-        else:
-            # Training reuses the last batch's axes, since an SVD is very slow under XLA. The
-            # perturbation restores full rank if that batch has collapsed.
-            axes = _normalize_rows(matmul(batch_matrix, factor.root))
-            rotation = compute_polar_factor(axes + 1e-4 * ops.eye(axes.shape[0], dtype=axes.dtype))
-        matrix = matmul(rotation, factor.inverse)
-        is_negative = ops.max(matrix, axis=1) < -ops.min(matrix, axis=1)
-        return ops.where(is_negative[:, None], -matrix, matrix)
-
-    def whiten(self, x: Tensor, batch: BatchStatistics) -> tuple[Tensor, Tensor]:
+    def whiten_rows(self, x: Tensor, batch: BatchStatistics, is_symmetric: bool) -> Any:
+        """Return the whitened rows, differentiable in `x`, and the whitening matrix."""
         shape, dtype = (x.shape[1], x.shape[1]), keras.backend.standardize_dtype(x.dtype)
         start_vectors = keras.random.uniform(shape, -1, 1, dtype, self.seed_generator)
         shifted = zero_masked_rows(x - batch.mean, batch.mask)
@@ -120,12 +99,20 @@ class Power(Solver):
         centered = shifted - sum_over_replicas(ops.sum(shifted, axis=0)) / batch.count
         centered = zero_masked_rows(centered, batch.mask)
         covariance = compute_gram_matrix(centered, centered) / batch.count
-        run_algorithm = _compile_algorithm_1(self.n_iterations, self.is_symmetric)
+        run_algorithm = _compile_algorithm_1(self.n_iterations, is_symmetric)
         matrix = run_algorithm(batch.history.mix_with_previous(covariance), start_vectors)
         return matmul(centered, ops.transpose(matrix)), ops.stop_gradient(matrix)
 
 
-class PowerZca(Power):
-    name = "power_zca"
-    is_symmetric = has_stable_axes = True
-    compute_inference_matrix = Zca.compute_inference_matrix  # The iteration's limit.
+def compute_principal_matrix(factor: Factor, batch_matrix: Tensor = None) -> Tensor:
+    """Return Algorithm 1's limit: the principal axes by descending variance, signs fixed."""
+    if batch_matrix is None:
+        rotation = ops.svd(factor.root)[2]
+    else:
+        # Training reuses the axes of the last batch's matrix, since an SVD is very slow under XLA.
+        # The perturbation restores full rank if that batch has collapsed.
+        axes = _normalize_tensor(matmul(batch_matrix, factor.root), axis=1)
+        rotation = compute_polar_factor(axes + 1e-4 * ops.eye(axes.shape[0], dtype=axes.dtype))
+    matrix = matmul(rotation, factor.inverse)
+    is_negative = ops.max(matrix, axis=1) < -ops.min(matrix, axis=1)
+    return ops.where(is_negative[:, None], -matrix, matrix)

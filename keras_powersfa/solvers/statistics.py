@@ -18,10 +18,10 @@ from keras_powersfa._backend.ops import (
     cholesky,
     get_identity,
     invert_triangular,
-    is_shortcut_faster,
+    is_branching_cheap,
     matmul,
     native,
-    run_shortcut,
+    run_fast_path_if,
     transpose,
     try_cholesky,
     zero_masked_rows,
@@ -198,11 +198,11 @@ def _center_rows(x: Tensor, mask: Tensor, count: Tensor) -> tuple[Tensor, Tensor
     return zero_masked_rows(centered, mask), native.reshape(origin + offset, (-1,))
 
 
-def _precondition(centered: Tensor, covariance: Tensor, count: Tensor) -> tuple[Factor, Tensor]:
-    """Return an approximate factor of `covariance`, and the scatter of the rows that it whitens."""
+def _precondition_rows(x: Tensor, covariance: Tensor, count: Tensor) -> tuple[Factor, Tensor]:
+    """Return an approximate factor of `covariance`, and the scatter of `x` whitened by it."""
     ridge = _PRECONDITIONER_RIDGE * native.clip(count / _MAX_ACCURATE_ROW_COUNT, 1.0, math.inf)
     factor, _ = factorize(covariance, preconditioner_ridge=ridge)
-    rows = multiply_triangular(centered, transpose(factor.inverse), is_lower=False)
+    rows = multiply_triangular(x, transpose(factor.inverse), is_lower=False)
     return factor, compute_symmetrized_gram(rows, rows)
 
 
@@ -225,16 +225,16 @@ def compute_batch_statistics(x: Tensor, history: History, mask: Tensor = None) -
     mixed = history.mix_with_previous(covariance)
 
     is_direct = False
-    if is_shortcut_faster(x):
+    if is_branching_cheap(x):
         direct, is_accurate = _factorize_directly(mixed)
         pooled, is_pooled_accurate = _factorize_directly(history.mix_with_moving(covariance, count))
         is_direct = is_accurate & is_pooled_accurate & (count <= _MAX_ACCURATE_ROW_COUNT)
     # TensorFlow allows no sum over replicas inside a branch, so there are two conditionals.
-    preconditioner, scatter = run_shortcut(
-        is_direct, lambda: (direct, covariance), lambda: _precondition(centered, mixed, count)
+    preconditioner, scatter = run_fast_path_if(
+        is_direct, lambda: (direct, covariance), lambda: _precondition_rows(centered, mixed, count)
     )
     scatter = sum_over_replicas(scatter)
-    factor, lost_variance, moving_factor, moving_root = run_shortcut(
+    factor, lost_variance, moving_factor, moving_root = run_fast_path_if(
         is_direct,
         lambda: (direct, native.zeros_like(count), pooled, pooled.root),
         lambda: _refine_factors(preconditioner, scatter, count, history),
