@@ -9,15 +9,14 @@ from keras_powersfa._base.series_transformer import SeriesTransformer
 from keras_powersfa._base.transformer import SlowTransformer
 from keras_powersfa._closed_form.moments import SIGN_ROW_COUNT
 from keras_powersfa._closed_form.slowness import compute_canonical_signs
+from keras_powersfa._data.series.checks import require_no_transitions, warn_about_delayed_columns
 from keras_powersfa._data.series.dataset import Series, read_series
-from keras_powersfa._data.series.delayed_columns import warn_about_delayed_columns
 from keras_powersfa._data.series.recordings import Recordings
-from keras_powersfa._data.series.transitions import require_no_transitions
 from keras_powersfa._data.validation import validate_integer
 from keras_powersfa.baselines._mdp import mdp
 from keras_powersfa.baselines._nodes import FloatArray, SlowNode, require_max_width
 from keras_powersfa.baselines._serialization import deserialize_node, serialize_node
-from keras_powersfa.baselines._training import GreedyTrainer, execute_in_chunks, get_max_row_size
+from keras_powersfa.baselines._training import GreedyTrainer, execute_in_chunks
 
 
 def make_input_node(recordings: Recordings, output_count: int) -> SlowNode:
@@ -34,29 +33,20 @@ class Baseline(SlowTransformer):
     """A network of trained MDP nodes."""
 
     _output_dtype = "float64"
-
-    def __init__(self, n_components: int = 2) -> None:
-        self.n_components = n_components
+    n_components: int
 
     def _validate_parameters(self) -> None:
         validate_integer("n_components", self.n_components)
 
     def compute_features(self, recordings: Recordings) -> FloatArray:
-        return execute_in_chunks(
-            self.flow_, recordings.take, recordings.row_count, get_max_row_size(self.flow_)
-        )
+        return execute_in_chunks(self.flow_, recordings.take, recordings.row_count)
 
-    def _set_fitted_state(
-        self,
-        recordings: Recordings,
-        nodes: list[Any],
-        output_node: SlowNode,
-        first_rows: np.ndarray,
-    ) -> None:
-        """Store the trained `nodes`, which end in `output_node`, and set the fitted attributes.
+    def _set_fitted_state(self, recordings: Recordings, nodes: Any, first_rows: np.ndarray) -> None:
+        """Store the trained `nodes`, which end in a `SlowNode`, and set the fitted attributes.
 
         The outputs at the row indices `first_rows` determine the sign of each feature.
         """
+        output_node = nodes[-1] if isinstance(nodes[-1], SlowNode) else nodes[-1].flow[-1]
         if output_node.output_dim < self.n_components:
             raise ValueError(
                 f"n_components={self.n_components} exceeds the rank of the data: only "
@@ -65,13 +55,9 @@ class Baseline(SlowTransformer):
                 f"dependent columns do not count. Set `n_components` to at most "
                 f"{output_node.output_dim}."
             )
-        first_outputs = execute_in_chunks(
-            nodes,
-            lambda i: recordings.take(first_rows[i]),
-            len(first_rows),
-            get_max_row_size(nodes),
-        )
-        output_node.apply_signs(compute_canonical_signs(first_outputs))
+        count = len(first_rows)
+        outputs = execute_in_chunks(nodes, lambda i: recordings.take(first_rows[i]), count)
+        output_node.apply_signs(compute_canonical_signs(outputs))
         self.flow_: Any = mdp.Flow(nodes)
         self.delta_values_: FloatArray = output_node.d
         self._set_input_schema(recordings.unwindowed.row_shape, recordings.columns)
@@ -128,9 +114,9 @@ class SeriesBaseline(SeriesTransformer, Baseline):
         warn_about_delayed_columns(series)
         recordings, pairs = series.recordings, series.pairs
         trainer = GreedyTrainer(recordings, pairs)
-        output_node = self._train_layers(trainer, recordings)
+        self._train_layers(trainer, recordings)
         first_rows = pairs.get_rows(np.arange(min(SIGN_ROW_COUNT, pairs.row_count)))
-        self._set_fitted_state(recordings, trainer.nodes, output_node, first_rows)
+        self._set_fitted_state(recordings, trainer.nodes, first_rows)
         self._set_expected_metadata(series, times, groups)
         return self
 
@@ -141,6 +127,6 @@ class SeriesBaseline(SeriesTransformer, Baseline):
     def _fitted_window(self) -> int:
         return self.flow_[0].input_dim // self.n_features_in_
 
-    def _train_layers(self, trainer: GreedyTrainer, recordings: Recordings) -> SlowNode:
-        """Add all layers to `trainer`, and return the output node."""
+    def _train_layers(self, trainer: GreedyTrainer, recordings: Recordings) -> None:
+        """Add all layers to `trainer`."""
         raise NotImplementedError

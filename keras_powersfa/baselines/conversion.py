@@ -6,8 +6,7 @@ import keras
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from keras_powersfa.baselines._mdp import mdp
-from keras_powersfa.baselines._nodes import SlowNode, TanhNode, UnitNormNode
+from keras_powersfa.baselines._nodes import TanhNode, UnitNormNode
 from keras_powersfa.baselines.series import LayerwiseSFA, LinearSFA, QuadraticSFA
 from keras_powersfa.layers import PreciseDense, QuadraticExpansion, Whitening
 
@@ -72,15 +71,11 @@ def convert_to_keras(
 
 def _convert_stage(nodes: list[Any], dtype: str) -> list[keras.layers.Layer]:
     """Returns the layers for `nodes`: an optional nonlinearity, and then a `SlowNode`."""
-    match nodes:
-        case [SlowNode()]:
-            layers = []
-        case [TanhNode(), SlowNode()]:
-            layers = [keras.layers.Activation("tanh", dtype=dtype)]
-        case [mdp.nodes.QuadraticExpansionNode(), UnitNormNode(), SlowNode()]:
-            layers = [QuadraticExpansion(unit_norm=True, dtype=dtype)]
-        case [mdp.nodes.QuadraticExpansionNode(), SlowNode()]:
-            layers = [QuadraticExpansion(dtype=dtype)]
+    layers = []
+    if isinstance(nodes[0], TanhNode):
+        layers.append(keras.layers.Activation("tanh", dtype=dtype))
+    elif len(nodes) > 1:
+        layers.append(QuadraticExpansion(isinstance(nodes[1], UnitNormNode), dtype=dtype))
     solution = nodes[-1].get_solution()
     kernel = solution["matrix"]
     dense = PreciseDense(kernel.shape[1], dtype=dtype)

@@ -70,5 +70,5 @@ class GraphSFA(Baseline):
         node.train(moments.head, moments)
         node.stop_training()
         first_rows = np.arange(min(SIGN_ROW_COUNT, recordings.row_count))
-        self._set_fitted_state(recordings, [node], node, first_rows)
+        self._set_fitted_state(recordings, [node], first_rows)
         return self

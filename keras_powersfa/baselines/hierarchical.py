@@ -1,8 +1,7 @@
 """Hierarchical SFA for images, on MDP's hinet."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +16,7 @@ _MAX_TOP_GRID_SIZE = 6
 _FIRST_STRIDE, _LATER_STRIDE = 5, 2
 
 
-@dataclass(frozen=True)
-class _Tiling:
+class _Tiling(NamedTuple):
     """Receptive fields on a grid; each attribute is (vertical, horizontal)."""
 
     grid: tuple[int, ...]
@@ -27,14 +25,8 @@ class _Tiling:
 
     @property
     def output_grid(self) -> tuple[int, ...]:
-        axes = zip(self.grid, self.size, self.stride, strict=True)
-        return tuple((side - size) // stride + 1 for side, size, stride in axes)
-
-    def make_switchboard(self, channels: int) -> Any:
-        # MDP puts the horizontal axis first.
-        return mdp.hinet.Rectangular2dSwitchboard(
-            self.grid[::-1], self.size[::-1], self.stride[::-1], channels
-        )
+        sides = zip(*self, strict=True)
+        return tuple((side - size) // stride + 1 for side, size, stride in sides)
 
 
 class HierarchicalSFA(SeriesBaseline):
@@ -109,23 +101,23 @@ class HierarchicalSFA(SeriesBaseline):
             validate_integer("field size", field[0])
             validate_integer("field stride", field[1])
 
-    def _train_layers(self, trainer: GreedyTrainer, recordings: Recordings) -> SlowNode:
+    def _train_layers(self, trainer: GreedyTrainer, recordings: Recordings) -> None:
         *tilings, _ = self._compute_tilings(recordings.unwindowed.row_shape)
         if recordings.window > 1:
-            trainer.add_layer([_make_frame_stacking_node(recordings.row_shape)])
+            # Move the frames of each window to the last axis, as channels.
+            indices = np.arange(recordings.row_size).reshape(recordings.window, -1).T.ravel()
+            trainer.add_layer([mdp.hinet.Switchboard(len(indices), indices)])
         source_dtype: Any = recordings.dtype
         for tiling in tilings:
             nodes = self._make_quadratic_nodes(self.width, source_dtype)
             if self.clip is not None:
                 nodes.append(mdp.nodes.CutoffNode(-self.clip, self.clip))
-            switchboard = tiling.make_switchboard(
-                trainer.width // (tiling.grid[0] * tiling.grid[1])
-            )
+            channels = trainer.width // (tiling.grid[0] * tiling.grid[1])
+            layout = [axes[::-1] for axes in tiling]  # MDP puts the horizontal axis first.
+            switchboard = mdp.hinet.Rectangular2dSwitchboard(*layout, channels)
             trainer.add_layer(nodes, switchboard=switchboard, max_patches=self.max_patches)
             source_dtype = float
-        top_nodes = self._make_quadratic_nodes(self.n_components, source_dtype)
-        trainer.add_layer(top_nodes)
-        return top_nodes[-1]
+        trainer.add_layer(self._make_quadratic_nodes(self.n_components, source_dtype))
 
     def _make_quadratic_nodes(self, output_count: int, source_dtype: Any) -> list[Any]:
         expansion = mdp.nodes.QuadraticExpansionNode()
@@ -166,23 +158,15 @@ class HierarchicalSFA(SeriesBaseline):
         return tilings
 
 
-def _make_frame_stacking_node(window_shape: tuple[int, ...]) -> Any:
-    """Return the permutation that moves the first axis of flattened windows to the end."""
-    indices = np.arange(np.prod(window_shape)).reshape(window_shape[0], -1)
-    return mdp.hinet.Switchboard(indices.size, indices.T.ravel())
-
-
 def _require_exact_tiling(layer: int, grid: tuple[int, ...], size: int, stride: int) -> None:
-    def is_valid_size(size: int) -> bool:
-        return all(
-            size == side or (stride <= size < side and (side - size) % stride == 0) for side in grid
-        )
-
-    if not is_valid_size(size):
-        valid_sizes = sorted(
-            filter(is_valid_size, range(1, min(grid) + 1)), key=lambda s: abs(s - size)
-        )
-        nearest_sizes = " or ".join(map(str, sorted(valid_sizes[:2])))
+    sizes = [
+        n
+        for n in range(1, min(grid) + 1)
+        if all(n == side or (stride <= n and (side - n) % stride == 0) for side in grid)
+    ]
+    if size not in sizes:
+        sizes.sort(key=lambda n: abs(n - size))
+        nearest_sizes = " or ".join(map(str, sorted(sizes[:2])))
         suggestion = f"size {nearest_sizes}" if nearest_sizes else "another stride"
         raise ValueError(
             f"Fields of size {size} with stride {stride} do not tile the {grid[0]}×{grid[1]} input "

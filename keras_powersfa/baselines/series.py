@@ -1,7 +1,7 @@
 """Linear, quadratic and greedy layer-wise SFA."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from keras_powersfa._data.series.recordings import Recordings
 from keras_powersfa._data.validation import validate_integer
@@ -39,10 +39,8 @@ class LinearSFA(SeriesBaseline):
         True
     """
 
-    def _train_layers(self, trainer: GreedyTrainer, recordings: Recordings) -> SlowNode:
-        node = make_input_node(recordings, self.n_components)
-        trainer.add_layer([node])
-        return node
+    def _train_layers(self, trainer: GreedyTrainer, recordings: Recordings) -> None:
+        trainer.add_layer([make_input_node(recordings, self.n_components)])
 
 
 class QuadraticSFA(SeriesBaseline):
@@ -63,7 +61,7 @@ class QuadraticSFA(SeriesBaseline):
         True
     """
 
-    def _train_layers(self, trainer: GreedyTrainer, recordings: Recordings) -> SlowNode:
+    def _train_layers(self, trainer: GreedyTrainer, recordings: Recordings) -> None:
         require_max_width(
             get_quadratic_width(trainer.width),
             f"The quadratic expansion of {trainer.width:,} input values",
@@ -71,9 +69,7 @@ class QuadraticSFA(SeriesBaseline):
         )
         # Whitened columns span the same polynomials, and their products are well conditioned.
         trainer.add_layer([make_input_node(recordings, trainer.width)])
-        output_node = SlowNode(self.n_components)
-        trainer.add_layer([mdp.nodes.QuadraticExpansionNode(), output_node])
-        return output_node
+        trainer.add_layer([mdp.nodes.QuadraticExpansionNode(), SlowNode(self.n_components)])
 
 
 class LayerwiseSFA(SeriesBaseline):
@@ -142,15 +138,10 @@ class LayerwiseSFA(SeriesBaseline):
     def _widths(self) -> Sequence[int]:
         return _APPENDIX_B_WIDTHS[self.nonlinearity] if self.widths is None else self.widths
 
-    def _train_layers(self, trainer: GreedyTrainer, recordings: Recordings) -> SlowNode:
-        node = make_input_node(recordings, self._widths[0])
-        trainer.add_layer([node])
+    def _train_layers(self, trainer: GreedyTrainer, recordings: Recordings) -> None:
+        trainer.add_layer([make_input_node(recordings, self._widths[0])])
         for width in (*self._widths[1:], self.n_components):
-            node = SlowNode(width)
-            trainer.add_layer([*self._make_expansion_nodes(), node])
-        return node
-
-    def _make_expansion_nodes(self) -> list[Any]:
-        if self.nonlinearity == "tanh":
-            return [TanhNode()]
-        return [mdp.nodes.QuadraticExpansionNode(), *([UnitNormNode()] if self.unit_norm else [])]
+            is_tanh = self.nonlinearity == "tanh"
+            nodes = [TanhNode() if is_tanh else mdp.nodes.QuadraticExpansionNode()]
+            nodes += [UnitNormNode()] if self.unit_norm else []
+            trainer.add_layer([*nodes, SlowNode(width)])

@@ -27,12 +27,8 @@ def require_sampler(batches: Any) -> None:
         expected = _flatten_to_arrays(batches.read_inputs(rows), slice(half))
         # Read the first half again, at other batch indices and beside other rows.
         repeated_rows = np.concatenate([rows[:half][::-1], rows[:half]])
-        if any(
-            _are_different(
-                expected, _flatten_to_arrays(batches.read_inputs(repeated_rows), slice(half, None))
-            )
-            for _ in range(_TRIAL_COUNT)
-        ):
+        repeats = (batches.read_inputs(repeated_rows) for _ in range(_TRIAL_COUNT))
+        if any(_are_different(expected, _flatten_to_arrays(x, slice(half, None))) for x in repeats):
             raise ValueError(
                 "The sampler's `transform` is random, or depends on the other rows of a batch, so "
                 "the features cannot be calibrated. Pass such a function as `augment=`."
@@ -40,10 +36,8 @@ def require_sampler(batches: Any) -> None:
     if type(batches).__getitem__ is not RunBatches.__getitem__:
         unaugmented = copy.copy(batches)
         unaugmented.augment = None
-        if _are_different(
-            _flatten_to_arrays(unaugmented[0][0]),
-            _flatten_to_arrays(RunBatches.__getitem__(unaugmented, 0)[0]),
-        ):
+        inputs = unaugmented[0][0], RunBatches.__getitem__(unaugmented, 0)[0]
+        if _are_different(*map(_flatten_to_arrays, inputs)):
             raise ValueError(
                 f"`{type(batches).__name__}.__getitem__` changes the model's input, and "
                 "calibration would not see that. Pass the change as `transform=`, or as "

@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_powersfa._backend import Tensor, private
 from keras_powersfa._backend.ops import check_condition, zero_masked_rows
-from keras_powersfa.batches.target import find_neighbors, get_pair_weights, has_target_shape
+from keras_powersfa.batches.target import find_neighbors, has_target_shape
 
 _USAGE_MESSAGE = (
     "For clips or transitions, give the model outputs of shape (batch, time, features), and pass "
@@ -107,9 +107,8 @@ def find_pairs(caller: Any, y_true: Tensor, y_pred: Tensor, sample_weight: Tenso
             "and pass `times=`, so that no pair spans the gap."
         )
     target, rows = _convert_tensor(y_true, caller.dtype), features[:, None]
-    neighbor_indices, is_valid = find_neighbors(target, ops.shape(features)[0])
+    neighbor_indices, weights, is_valid = find_neighbors(target, ops.shape(features)[0])
     differences = ops.take(features, neighbor_indices, axis=0) - rows
-    weights = ops.where(is_valid, get_pair_weights(target), 0)
     return Pairs(rows, ops.ones_like(rows[..., 0]), differences, weights, target, is_valid)
 
 

@@ -103,10 +103,8 @@ class ClipData:
             moments.add_steps(steps[weights != 0], weights[weights != 0])
             clip_count, batch_count = clip_count + len(values), batch_count + 1
         self._pass_count += 1
-        is_generator = isinstance(self._data, types.GeneratorType)
-        if moments is None or (
-            is_generator and self._pass_count > 1 and batch_count != self._steps
-        ):
+        is_reread = isinstance(self._data, types.GeneratorType) and self._pass_count > 1
+        if moments is None or (is_reread and batch_count != self._steps):
             raise ValueError(
                 "The data can be read only once, but this calibration takes several passes. Pass "
                 "arrays or a dataset, or an infinite generator and `steps`."

@@ -28,9 +28,8 @@ def count_across_runs(a_weights: Tensor, b_weights: Tensor, run_length: Tensor) 
     Both arguments have shape (samples,), and the entries of `a_weights` must be equal within a run.
     """
     _, run_sizes = _locate_runs(ops.shape(a_weights)[0], run_length)
-    outside_weights = sum_over_replicas(ops.sum(a_weights)) - a_weights * ops.cast(
-        ops.minimum(run_sizes, run_length), a_weights.dtype
-    )
+    inside_weights = a_weights * ops.cast(ops.minimum(run_sizes, run_length), a_weights.dtype)
+    outside_weights = sum_over_replicas(ops.sum(a_weights)) - inside_weights
     return sum_over_replicas(ops.sum(outside_weights * b_weights))
 
 
@@ -64,19 +63,12 @@ def _sum_within_runs(a: Tensor, b: Tensor, run_length: Tensor) -> Tensor:
     def add_run_member(index: Tensor, a_sum: Tensor, b_sum: Tensor) -> tuple[Tensor, ...]:
         members = starts + ops.minimum(index, run_sizes - 1)
         mask = ops.cast(index < run_sizes, a.dtype)[:, None, None]
-        return (
-            index + 1,
-            a_sum + mask * _apply_scatter(a_values, ops.take(b_values, members, axis=0)),
-            b_sum + mask * _apply_scatter(b_values, ops.take(a_values, members, axis=0)),
-        )
+        a_term = _apply_scatter(a_values, ops.take(b_values, members, axis=0))
+        b_term = _apply_scatter(b_values, ops.take(a_values, members, axis=0))
+        return index + 1, a_sum + mask * a_term, b_sum + mask * b_term
 
-    _, a_sum, b_sum = run_while_loop(
-        lambda index, *_: index < run_length,
-        add_run_member,
-        ops.zeros((), "int32"),
-        ops.zeros_like(a_values),
-        ops.zeros_like(b_values),
-    )
+    state = ops.zeros((), "int32"), ops.zeros_like(a_values), ops.zeros_like(b_values)
+    _, a_sum, b_sum = run_while_loop(lambda index, *_: index < run_length, add_run_member, *state)
     # Each term equals the result, and has half of its gradient in `a` or `b`.
     linearized = ops.sum(a * a_sum) + ops.sum(b * b_sum)
     return 2 * linearized - 1.5 * ops.stop_gradient(linearized)

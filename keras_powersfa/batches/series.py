@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from keras_powersfa._closed_form.moments import Chunks, Moments, compute_series_moments
+from keras_powersfa._data.series.checks import require_no_transitions, warn_about_delayed_columns
 from keras_powersfa._data.series.dataset import Series, read_series
-from keras_powersfa._data.series.delayed_columns import warn_about_delayed_columns
 from keras_powersfa._data.series.pair_index import PairIndex
-from keras_powersfa._data.series.transitions import require_no_transitions
 from keras_powersfa.batches.base import RunBatches
 from keras_powersfa.batches.sources import RowReader, select_primary_input
 from keras_powersfa.batches.target import make_target

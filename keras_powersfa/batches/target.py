@@ -39,22 +39,17 @@ def has_target_shape(target: Tensor) -> bool:
     return has_rank and tuple(target.shape[2:]) == (1, 3)
 
 
-def get_pair_weights(target: Tensor) -> Tensor:
-    """Return the weights in `target`, of shape (rows, K)."""
-    return target[:, :, 0, 2]
-
-
 def get_run_length(target: Tensor) -> Tensor:
     """Return the number of rows per run, or 0 if the batch is the whole data set."""
     is_last_row = ops.cast(target[:, 0, 0, 1] < 0, "int32")
     return ops.where(target[0, 0, 0, 0] < 0, 0, ops.cast(ops.argmax(is_last_row), "int32") + 1)
 
 
-def find_neighbors(target: Tensor, row_count: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the neighbours' row indices, and whether every pair lies within the batch."""
+def find_neighbors(target: Tensor, row_count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the neighbours' row indices, their weights, and whether all pairs are in the batch."""
     row_indices, offsets, weights = ops.unstack(target[:, :, 0], 3, axis=2)
     neighbor_indices = ops.arange(row_count, dtype="int32")[:, None] + ops.cast(offsets, "int32")
     neighbor_indices = ops.minimum(ops.maximum(neighbor_indices, 0), row_count - 1)
     stored_indices = ops.take(row_indices[:, 0], neighbor_indices, axis=0)
     is_valid = ops.all((stored_indices == row_indices + offsets) & (offsets != 0) & (weights >= 0))
-    return neighbor_indices, is_valid
+    return neighbor_indices, ops.where(is_valid, weights, 0), is_valid

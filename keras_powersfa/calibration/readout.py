@@ -59,7 +59,9 @@ def solve_readout(
     if not 0 <= floor <= 1:
         raise ValueError(f"`floor` must be from 0 to 1. Received: {floor=}")
     probe, _, x = exact.prepare_probe(model, data)
-    probe = Probe(model, data.time_axis, probe.block_size, _find_candidates(model))
+    widths = {layer.mean.shape[0] for layer in find_whitening_layers(model)}
+    candidates = [w for w in private.get_nested_layers(model) if _is_candidate(w, widths)]
+    probe = Probe(model, data.time_axis, probe.block_size, candidates)
     dense, whitening = _find_readout(probe, x)
     with exact.restore_weights_on_error([model]):
         if len(find_whitening_layers(model)) > 1:
@@ -75,17 +77,11 @@ def solve_readout(
         return exact.calibrate_on_data(model, data)
 
 
-def _find_candidates(model: keras.Model) -> list[keras.layers.Dense]:
-    widths = {layer.mean.shape[0] for layer in find_whitening_layers(model)}
-    return [
-        layer
-        for layer in private.get_nested_layers(model)
-        if type(layer) in (keras.layers.Dense, PreciseDense)
-        and layer.built
-        and layer.activation is keras.activations.linear
-        and layer.units in widths
-        and layer.kernel.shape[0] <= MAX_HIDDEN_WIDTH
-    ]
+def _is_candidate(layer: Any, widths: set[int]) -> bool:
+    if type(layer) not in (keras.layers.Dense, PreciseDense) or not layer.built:
+        return False
+    is_linear = layer.activation is keras.activations.linear
+    return is_linear and layer.units in widths and layer.kernel.shape[0] <= MAX_HIDDEN_WIDTH
 
 
 def _find_readout(probe: Probe, x: Any) -> tuple[keras.layers.Dense, Whitening]:

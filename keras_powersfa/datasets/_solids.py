@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.spatial import ConvexHull
+from scipy.spatial.transform import Rotation
 
 
 class Solid:
@@ -25,14 +26,7 @@ class Solid:
 
 def compute_view_rotation(azimuth: float, elevation: float) -> NDArray[np.float64]:
     """Return the rotation by `azimuth` about the vertical axis, then by `elevation`, in degrees."""
-    yaw, pitch = np.radians([azimuth, elevation])
-    yaw_matrix = [[np.cos(yaw), 0, np.sin(yaw)], [0, 1, 0], [-np.sin(yaw), 0, np.cos(yaw)]]
-    pitch_matrix = [
-        [1, 0, 0],
-        [0, np.cos(pitch), -np.sin(pitch)],
-        [0, np.sin(pitch), np.cos(pitch)],
-    ]
-    return np.array(pitch_matrix) @ np.array(yaw_matrix)
+    return Rotation.from_euler("yx", [azimuth, elevation], degrees=True).as_matrix()
 
 
 def cast_rays(
@@ -68,17 +62,15 @@ def cast_rays(
         normal_z = np.copysign(np.maximum(np.abs(normals[:, 2]), 1e-6), normals[:, 2])
         coefficients = np.array([normals[:, 0], normals[:, 1], solid.offsets]) / -normal_z
         x_slope, y_slope, intercept = coefficients.astype(np.float32)[..., None, None]
-        face_z = x_slope * pixel_centres[columns] + (
-            y_slope * pixel_centres[rows, None] + intercept
-        )
+        row_z = y_slope * pixel_centres[rows, None] + intercept
+        face_z = x_slope * pixel_centres[columns] + row_z
 
         # A ray is inside a convex solid behind all front faces and before all back faces.
         is_front = normal_z > 0
         front_z = face_z[is_front]
         entry_z = front_z.min(axis=0)
-        is_visible = (entry_z >= face_z[~is_front].max(axis=0)) & (
-            entry_z > z_buffer[rows, columns]
-        )
+        exit_z = face_z[~is_front].max(axis=0)
+        is_visible = (entry_z >= exit_z) & (entry_z > z_buffer[rows, columns])
         shades = solid.albedo * (ambient + np.maximum(normals[is_front] @ np.asarray(light), 0))
         for face, shade in zip(front_z, shades, strict=True):
             image[rows, columns][is_visible & (face == entry_z)] = shade

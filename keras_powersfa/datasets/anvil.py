@@ -91,10 +91,7 @@ def render_views(
     oversampling = _choose_oversampling(size)
     images = np.empty((*views[0].shape, size, size, 1), np.uint8)
     for index in np.ndindex(views[0].shape):
-        view_azimuth, view_elevation, view_lighting = (view[index].item() for view in views)
-        supersampled = _render_anvil(
-            view_azimuth, view_elevation, view_lighting, resolution=size * oversampling
-        )
+        supersampled = _render_anvil(size * oversampling, *(view[index].item() for view in views))
         pixel_blocks = supersampled.reshape(size, oversampling, size, oversampling, 1)
         images[index] = pixel_blocks.mean(axis=(1, 3)).round()
     return images
@@ -171,17 +168,10 @@ class AnvilCamera:
         Slicing it with a stride of `_oversampling` gives the image at any subpixel offset.
         """
         if degree not in self._view_cache:
-            oversampling = self._oversampling
-            supersampled = _render_anvil(
-                degree + self._angle_offset,
-                self.elevation,
-                self.lighting,
-                resolution=self._anvil_width * oversampling,
-            )
-            padded = np.pad(supersampled, (oversampling, 1))
-            pixels = uniform_filter(
-                padded, oversampling, mode="constant", origin=-(oversampling // 2)
-            )
+            factor = self._oversampling
+            view = degree + self._angle_offset, self.elevation, self.lighting
+            padded = np.pad(_render_anvil(self._anvil_width * factor, *view), (factor, 1))
+            pixels = uniform_filter(padded, factor, mode="constant", origin=-(factor // 2))
             self._view_cache[degree] = pixels.round().astype(np.uint8)
         return self._view_cache[degree]
 
@@ -216,21 +206,15 @@ def _choose_oversampling(pixel_count: int) -> int:
     return math.ceil(190 / pixel_count)
 
 
-def _render_anvil(
-    azimuth: float, elevation: float, lighting: int, resolution: int
-) -> NDArray[np.float32]:
+def _render_anvil(resolution: int, azimuth: float, elevation: float, lighting: int) -> np.ndarray:
     light, ambient = LIGHTINGS[int(lighting)]
-    rotation = compute_view_rotation(azimuth, elevation)
-    return 255 * cast_rays(
-        _build_anvil(), rotation, resolution=resolution, light=light, ambient=ambient
-    )
+    solids, rotation = _build_anvil(), compute_view_rotation(azimuth, elevation)
+    return 255 * cast_rays(solids, rotation, resolution=resolution, light=light, ambient=ambient)
 
 
-def _make_rectangle(
-    height: float, left: float, right: float, half_depth: float
-) -> list[tuple[float, ...]]:
-    """Return the corners of a horizontal rectangle."""
-    return [(x, height, z) for x in (left, right) for z in (-half_depth, half_depth)]
+def _make_block(*rectangles: tuple[float, ...]) -> list[tuple[float, ...]]:
+    """Return the corners of horizontal rectangles, given as (height, left, right, half depth)."""
+    return [(x, y, z) for y, *sides, depth in rectangles for x in sides for z in (-depth, depth)]
 
 
 @functools.cache
@@ -238,22 +222,13 @@ def _build_anvil() -> tuple[Solid, ...]:
     """Build a blacksmith's anvil inside the unit ball, so that no view crops it."""
     horn_angles = np.linspace(0, 2 * np.pi, 10, endpoint=False)
     horn_root = [(0.38, 0.24 + 0.16 * np.sin(angle), 0.18 * np.cos(angle)) for angle in horn_angles]
-    neck = _make_rectangle(-0.14, -0.24, 0.16, 0.11)
-    shoulder = _make_rectangle(0.14, -0.42, 0.34, 0.21)
+    neck, shoulder = (-0.14, -0.24, 0.16, 0.11), (0.14, -0.42, 0.34, 0.21)
     return (
-        Solid(
-            _make_rectangle(0.48, -0.84, 0.26, 0.21) + _make_rectangle(0.38, -0.84, 0.26, 0.21)
-        ),  # face
-        Solid(_make_rectangle(0.40, -0.84, 0.40, 0.21) + shoulder, 0.8),  # body, heel and step
+        Solid(_make_block((0.48, -0.84, 0.26, 0.21), (0.38, -0.84, 0.26, 0.21))),  # face
+        Solid(_make_block((0.40, -0.84, 0.40, 0.21), shoulder), 0.8),  # body, heel and step
         Solid([*horn_root, (0.92, 0.36, 0.0)], 0.9),  # horn
-        Solid(shoulder + neck, 0.8),  # waist
-        Solid(neck + _make_rectangle(-0.40, -0.48, 0.40, 0.30), 0.8),  # foot
-        Solid(
-            _make_rectangle(-0.40, -0.54, 0.46, 0.35) + _make_rectangle(-0.52, -0.54, 0.46, 0.35),
-            0.7,
-        ),  # base
-        Solid(
-            _make_rectangle(0.485, -0.70, -0.56, 0.07) + _make_rectangle(0.47, -0.70, -0.56, 0.07),
-            0.1,
-        ),  # hole
+        Solid(_make_block(shoulder, neck), 0.8),  # waist
+        Solid(_make_block(neck, (-0.40, -0.48, 0.40, 0.30)), 0.8),  # foot
+        Solid(_make_block((-0.40, -0.54, 0.46, 0.35), (-0.52, -0.54, 0.46, 0.35)), 0.7),  # base
+        Solid(_make_block((0.485, -0.70, -0.56, 0.07), (0.47, -0.70, -0.56, 0.07)), 0.1),  # hole
     )

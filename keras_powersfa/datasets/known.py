@@ -197,6 +197,5 @@ def two_sources(n_rows: int = 50_000, *, seed: int = 0) -> Problem:
     activations = np.tanh(
         sources @ system_rng.normal(0, 0.7, (2, 16)) + system_rng.normal(0, 0.5, 16)
     )
-    return activations @ system_rng.standard_normal((16, 6)) + rng.normal(
-        0, 0.01, (n_rows, 6)
-    ), sources
+    x = activations @ system_rng.standard_normal((16, 6)) + rng.normal(0, 0.01, (n_rows, 6))
+    return x, sources

@@ -12,10 +12,9 @@ import os
 import struct
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from keras_powersfa._data.caller_warnings import warn
 from keras_powersfa.datasets._download import download_files, resolve_directory
@@ -41,18 +40,11 @@ _SHA256 = {
     f"{_TESTING}-cat.mat": "591ed90c090cb6724593e8de28180bd602095ee8ec82bd1a5ca30b488cd1d06e",
     f"{_TESTING}-info.mat": "318f817236b7c97af03cd90e07a9cbb4346e20ef83a1118a61eeb50e3b96db7e",
 }
-
-
-class _FileFormat(NamedTuple):
-    magic_number: int  # Encodes `dtype` in the file's header.
-    dtype: str
-    row_shape: tuple[int, ...]
-
-
-_FORMATS = {
-    "cat": _FileFormat(0x1E3D4C54, "<i4", ()),
-    "info": _FileFormat(0x1E3D4C54, "<i4", (4,)),
-    "dat": _FileFormat(0x1E3D4C55, "u1", (2, 96, 96)),
+# Per kind of file: the header's magic number, the dtype that it encodes, and the shape of a row.
+_FORMATS: dict[str, tuple[int, str, tuple[int, ...]]] = {
+    "cat": (0x1E3D4C54, "<i4", ()),
+    "info": (0x1E3D4C54, "<i4", (4,)),
+    "dat": (0x1E3D4C55, "u1", (2, 96, 96)),
 }
 _BYTES_PER_READ = 2**23
 
@@ -86,9 +78,8 @@ def load_smallnorb(
     if category not in CATEGORIES:
         raise ValueError(f"`category` must be one of {CATEGORIES}; received {category!r}.")
     prefix = _get_filename_prefix(instance)
-    directory = (
-        download_smallnorb(instance=instance) if folder is None else resolve_directory(folder)
-    )
+    source = download_smallnorb(instance=instance) if folder is None else folder
+    directory = resolve_directory(source)
     paths = {kind: _find_file(directory, f"{prefix}-{kind}.mat") for kind in _FORMATS}
     categories = _read_matrix_file(paths["cat"], "cat")
     info = _read_matrix_file(paths["info"], "info", np.ones(len(categories), dtype=bool))
@@ -151,9 +142,7 @@ def _find_file(directory: Path, name: str) -> Path:
     )
 
 
-def _read_matrix_file(
-    path: Path, kind: str, row_mask: NDArray[np.bool_] | None = None
-) -> NDArray[Any]:
+def _read_matrix_file(path: Path, kind: str, row_mask: np.ndarray | None = None) -> np.ndarray:
     """Verifies a NORB matrix file, and returns the rows in `row_mask` (by default all)."""
     try:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
@@ -170,12 +159,9 @@ def _read_matrix_file(
     return rows
 
 
-def _parse_matrix_file(
-    file: Any, kind: str, row_mask: NDArray[np.bool_] | None
-) -> tuple[NDArray[Any], str]:
+def _parse_matrix_file(file: Any, kind: str, row_mask: np.ndarray | None) -> tuple[np.ndarray, str]:
     """Returns the rows in `row_mask`, and the SHA-256 checksum of the uncompressed file."""
-    file_format = _FORMATS[kind]
-    dtype, row_shape = file_format.dtype, file_format.row_shape
+    magic_number, dtype, row_shape = _FORMATS[kind]
     digest = hashlib.sha256()
 
     def read_bytes(size: int) -> bytes:
@@ -188,7 +174,7 @@ def _parse_matrix_file(
     # The header contains the magic number, the number of axes, and at least three axis sizes.
     n_axes = 1 + len(row_shape)
     n_sizes = max(3, n_axes)
-    if struct.unpack("<2i", read_bytes(8)) != (file_format.magic_number, n_axes):
+    if struct.unpack("<2i", read_bytes(8)) != (magic_number, n_axes):
         raise ValueError("it starts with the header of another kind of file")
     n_rows, *shape = struct.unpack(f"<{n_sizes}i", read_bytes(4 * n_sizes))[:n_axes]
     if n_rows < 1 or tuple(shape) != row_shape:
@@ -201,9 +187,7 @@ def _parse_matrix_file(
     chunks = []
     for start in range(0, n_rows, rows_per_read):
         row_count = min(rows_per_read, n_rows - start)
-        rows = np.frombuffer(read_bytes(row_count * row_bytes), dtype).reshape(
-            row_count, *row_shape
-        )
+        rows = np.frombuffer(read_bytes(row_count * row_bytes), dtype).reshape(-1, *row_shape)
         chunks.append(rows if row_mask is None else rows[row_mask[start : start + row_count]])
     if file.read(1):
         raise ValueError("it is longer than its header specifies")

@@ -15,11 +15,10 @@ from keras_powersfa._closed_form.moments import Chunks, compute_series_moments
 from keras_powersfa._closed_form.slowness import compute_whitened_deltas, get_rounding_error
 from keras_powersfa._data.io.lists import is_list_of_recordings
 from keras_powersfa._data.io.tensors import convert_to_numpy
+from keras_powersfa._data.series.checks import require_no_transitions, warn_about_delayed_columns
 from keras_powersfa._data.series.dataset import Series, get_unwindowed_series, read_series
-from keras_powersfa._data.series.delayed_columns import warn_about_delayed_columns
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
-from keras_powersfa._data.series.transitions import require_no_transitions
 from keras_powersfa._data.validation import validate_fraction, validate_integer
 from keras_powersfa.estimator import diagnostics
 from keras_powersfa.estimator.base import NetworkTransformer

@@ -252,21 +252,20 @@ class Whitening(keras.layers.Layer):
         """Store an exact `mean` and `covariance` for inference, oriented as in training."""
         variance = np.diag(covariance)
         root = np.linalg.cholesky(covariance + np.diag(np.where(variance > 0, 1e-13 * variance, 1)))
-        factor = statistics.convert_root_to_factor(root, self._working_dtype)
+        parts = (ops.convert_to_tensor(a, self._working_dtype) for a in (root, np.linalg.inv(root)))
         self.mean.assign(mean)
         self.mean_remainder.assign(mean - mean.astype(self._working_dtype))
         self.is_calibrated.assign(np.ones(1))
-        self.matrix.assign(self._compute_inference_matrix(factor))
+        self.matrix.assign(self._compute_inference_matrix(statistics.Factor(*parts)))
         self.covariance_root.assign(root * (variance > 0))
         self.total_weight.assign(1.0)
         self.lost_variance.assign(0.0)
 
     def set_matrix(self, matrix: np.ndarray) -> None:
         """Store a rotation of the whitening matrix, such as one sorted by Δ."""
-        root = self.covariance_root.numpy()
-        factor = statistics.convert_root_to_factor(root, self._working_dtype)
-        axes = solvers.compute_exact_matrix(factor, self._is_symmetric)
-        inverse = np.linalg.inv(ops.convert_to_numpy(axes).astype(np.float64))
+        root = self.covariance_root.numpy().astype(np.float64)
+        root += np.diag(np.diag(root) == 0)  # A constant feature has a zero row, and gets scale 1.
+        inverse = linalg.polar(root, "left")[1] if self._is_symmetric else root
         self.rotation.assign(linalg.polar(matrix @ inverse)[0])
         self.matrix.assign(matrix)
 

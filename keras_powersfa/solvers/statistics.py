@@ -153,12 +153,6 @@ def factorize(covariance: Tensor, *, preconditioner_ridge: Tensor = None) -> tup
     return Factor(root, invert_triangular(root)), ridge
 
 
-def convert_root_to_factor(root: np.ndarray, dtype: str) -> Factor:
-    """Return the factor of a Cholesky `root`. Constant features have zero rows, and get scale 1."""
-    root = root + np.diag(np.diag(root) == 0).astype(np.float64)
-    return Factor(*(ops.convert_to_tensor(a, dtype) for a in (root, np.linalg.inv(root))))
-
-
 def compute_lost_variance(factor: Factor, ridge: Tensor) -> Tensor:
     """Return the degree of collapse of each feature, from 0 (none) to 1 (only `ridge` is left)."""
     retained_variance = 1 - matmul(native.square(factor.inverse), ridge)[:, 0]

@@ -36,18 +36,13 @@ def require_no_nested_recordings(x: Any) -> None:
         )
 
 
-def _should_concatenate(arrays: Sequence[Any]) -> bool:
-    """Whether `arrays` are several numeric NumPy arrays in memory that are small enough to copy."""
-    if len(arrays) < 2 or set(map(type, arrays)) != {np.ndarray}:
-        return False
-    max_bytes = max(_MAX_CONCATENATED_BYTES, _MAX_MEAN_CONCATENATED_BYTES * len(arrays))
-    is_numeric = all(dtype.kind in "biuf" for dtype in {array.dtype for array in arrays})
-    return is_numeric and sum(array.nbytes for array in arrays) <= max_bytes
-
-
 def concatenate_if_valid(inputs: Sequence[Any]) -> np.ndarray | None:
-    """Return `inputs` as one array, or None if they need to be converted or checked one by one."""
-    if not _should_concatenate(inputs):
+    """Return several numeric NumPy arrays as one, if they are valid and small enough to copy."""
+    if len(inputs) < 2 or set(map(type, inputs)) != {np.ndarray}:
+        return None
+    max_bytes = max(_MAX_CONCATENATED_BYTES, _MAX_MEAN_CONCATENATED_BYTES * len(inputs))
+    is_numeric = all(dtype.kind in "biuf" for dtype in {array.dtype for array in inputs})
+    if not is_numeric or sum(array.nbytes for array in inputs) > max_bytes:
         return None
     try:
         array = np.concatenate(inputs)

@@ -40,17 +40,12 @@ class MemmapArray(LazyArray):
         super().__init__(np.asarray(source))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        view, base_memmap = self.source, _find_base_memmap(self.source)
-        assert base_memmap is not None
+        view, base = self.source, _find_base_memmap(self.source)
         # Changes to a copy-on-write map, and a deleted file, exist only in this process.
-        if (
-            base_memmap.mode == "c"
-            or base_memmap.filename is None
-            or not os.path.exists(base_memmap.filename)
-        ):
+        if base is None or base.mode == "c" or not os.path.exists(base.filename or ""):
             return np.asarray, (view,)
-        offset = base_memmap.offset + view.ctypes.data - base_memmap.ctypes.data
-        return _reopen_memmap, (base_memmap.filename, view.shape, view.dtype, offset, view.strides)
+        offset = base.offset + view.ctypes.data - base.ctypes.data
+        return _reopen_memmap, (base.filename, view.shape, view.dtype, offset, view.strides)
 
 
 def _find_base_memmap(array: Any) -> np.memmap | None:
@@ -85,9 +80,8 @@ def _reopen_hdf5(path: str, name: str, owner_pid: int) -> Hdf5Array:
 
     # Other processes disable locking, since the owner's file lock would block them. The owner must
     # reopen the file with the default setting, with which it is already open.
-    return Hdf5Array(
-        h5py.File(path, "r", locking=None if owner_pid == os.getpid() else False)[name]
-    )
+    file = h5py.File(path, "r", locking=None if owner_pid == os.getpid() else False)
+    return Hdf5Array(file[name])
 
 
 def make_lazy_array(recording: Any) -> LazyArray | None:

@@ -106,9 +106,8 @@ class Recordings:
         array = array.source if isinstance(array, MemmapArray) else array
         if len(self._arrays) == 1 and isinstance(array, np.ndarray):
             # `take` is faster than indexing, but would first copy all of a non-contiguous array.
-            return self._format_rows(
-                array.take(rows, 0) if array.flags.c_contiguous else array[rows]
-            )
+            values = array.take(rows, 0) if array.flags.c_contiguous else array[rows]
+            return self._format_rows(values)
         # HDF5 requires strictly increasing indices.
         unique_rows, inverse = np.unique(rows, return_inverse=True)
         array_indices = np.searchsorted(self._array_starts, unique_rows, side="right") - 1

@@ -56,10 +56,8 @@ class Bounds(NamedTuple):
         return is_clipped | self.find_missing(rows)
 
     def remove_clipping(self) -> "Bounds":
-        return self._replace(
-            low=np.where(self.is_ignored, self.low, -np.inf),
-            high=np.where(self.is_ignored, self.high, np.inf),
-        )
+        low = np.where(self.is_ignored, self.low, -np.inf)
+        return self._replace(low=low, high=np.where(self.is_ignored, self.high, np.inf))
 
 
 def apply_bounds(rows: np.ndarray, bounds: Bounds | None) -> np.ndarray:

@@ -1,12 +1,14 @@
 """Divides extreme values into missing-value codes, signal that recurs, and isolated spikes.
 
 Codes and spikes would dominate every covariance, so `fit` excludes their pairs. Only codes are
-ever replaced.
+ever replaced. A lower tail is handled as the upper tail of the negated values, so an array of tails
+holds the upper tails of all columns or image channels, followed by the lower ones.
 """
 
 import math
 import re
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,22 +18,19 @@ from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
 from keras_powersfa.estimator.preprocessing.bounds import Bounds, apply_bounds, is_standard_code
 from keras_powersfa.estimator.preprocessing.scaling import get_statistics_shape, group_by_channel
-from keras_powersfa.estimator.preprocessing.tails import (
-    EXTREME_WIDTHS,
-    MIN_VALUE_COUNT,
-    Extremes,
-    Fences,
-    compute_fences,
-    find_persistent,
-    scan_tails,
-)
 
+# A value is extreme this many widths beyond the central 98%: 16 standard deviations of a Gaussian.
+_EXTREME_WIDTHS, _TAIL_FRACTION = 3, 0.01
+# More outliers than that leave a gap, from 3 to 6 widths beyond the central 80%.
+_WIDE_TAIL_FRACTION = 0.1
+# A sparse column has one value in the central 80%, and fewer distinct values than this. Only
+# integers then give a scale, and a rough one, so its fences are this many widths away.
+_MIN_VALUE_COUNT, _SPARSE_WIDTHS = 50, 100
 # A network extrapolates arbitrarily, so its input is clipped this many widths beyond the range of
 # the training data.
 _CLIP_WIDTHS = 0.5
-# Extreme values are signal if there are this many, and they persist or are frequent.
-MIN_STATE_ROWS = 10
-_MIN_RUN_LENGTH = 3
+# Extreme values are signal if there are this many, and they come in such runs or are frequent.
+MIN_STATE_ROWS, _MIN_RUN_LENGTH = 10, 3
 # They are frequent if a pair reads this many on average, so that excluding them would cost half of
 # the pairs. Far fewer suffice in a column of white noise, which has no other signal to protect.
 _MIN_COUNT_PER_PAIR, _MIN_COUNT_PER_PAIR_IN_NOISE = math.log(2), 0.01
@@ -84,46 +83,44 @@ def find_outliers(
     if row_count < _MIN_ROW_COUNT or recordings.dtype.kind == "b":
         return Outliers(open_bounds)
     sample = _sample_values(recordings, pairs, per_value)
-    fences = compute_fences(sample)
+    median, fences, is_sparse, has_scale = _compute_fences(sample)
     chunks = (apply_bounds(rows, open_bounds) for rows in recordings.iter_chunks(pairs))
-    maxima, extremes, code_indices = scan_tails(
-        (group_by_channel(rows, per_value) for rows in chunks), fences.threshold
-    )
+    pixels = (group_by_channel(rows, per_value) for rows in chunks)
+    maxima, extremes, code_indices = _scan_tails(pixels, fences)
 
     # Other codes show only in a time series of columns: equal pixels or nodes are common.
-    codes = np.full(len(maxima), np.inf)
-    if pairs is not None and sample.shape[1] == recordings.row_size:
-        for tail in filter(lambda tail: not fences.is_sparse[tail], extremes):
-            indices, values = extremes[tail]
-            codes[tail] = _find_code(extremes[tail])
+    codes, limits = np.full((2, len(fences)), np.inf)
+    for tail, (indices, values) in extremes.items():
+        if pairs is not None and sample.shape[1] == recordings.row_size and not is_sparse[tail]:
+            codes[tail] = _find_code(indices, values)
             is_code = values == codes[tail]
             code_indices = np.union1d(code_indices, indices[is_code])
-            extremes[tail] = Extremes(indices[~is_code], values[~is_code])
+            extremes[tail] = indices[~is_code], values[~is_code]
 
-    extreme_rows = np.unique(np.concatenate([_NO_ROWS, *(e.indices for e in extremes.values())]))
+    extreme_rows = np.unique(np.concatenate([_NO_ROWS, *(e[0] for e in extremes.values())]))
     pair_fraction = 2 * window / row_count  # The fraction of the pairs that read one given row.
-    min_counts = np.zeros(len(maxima))
+    min_counts, spike_indices = np.zeros(len(fences)), _NO_ROWS
     if pairs is not None and 0 < pair_fraction * len(extreme_rows) < _MIN_COUNT_PER_PAIR:
         is_white = np.tile(_find_white_channels(recordings, pairs, per_value), 2)
         min_counts = np.where(is_white, _MIN_COUNT_PER_PAIR_IN_NOISE / pair_fraction, np.inf)
-    limits, spike_indices = np.full(len(maxima), np.inf), _NO_ROWS
     for tail, (indices, values) in extremes.items():
-        limit = _find_signal_limit(extremes, fences, tail, len(values) >= min_counts[tail])
-        maxima[tail] = values.max(where=values <= limit, initial=maxima[tail])
-        if (values > limit).any():
-            limits[tail], spike_indices = limit, np.union1d(spike_indices, indices[values > limit])
+        # A burst of vibration alternates between the two tails.
+        opposite, _ = extremes.get((tail + sample.shape[1]) % len(fences), (indices, values))
+        is_persistent = np.isin(indices, _find_persistent(np.union1d(indices, opposite)))
+        signal, limit = values[is_persistent | (len(values) >= min_counts[tail])], fences[tail]
+        if len(signal) >= MIN_STATE_ROWS:
+            level = max(np.sort(signal)[-MIN_STATE_ROWS], np.median(signal))
+            limit = level + _EXTREME_WIDTHS * (level - median[tail])
+        is_spike = (values > limit) & has_scale[tail]
+        maxima[tail] = values.max(where=~is_spike, initial=maxima[tail])
+        if is_spike.any():
+            limits[tail], spike_indices = limit, np.union1d(spike_indices, indices[is_spike])
 
-    widths = np.tile(np.add(*np.split(maxima, 2)), 2)
+    widths = maxima + np.roll(maxima, sample.shape[1])
     widths[widths <= 0] = np.inf  # A constant column has no scale.
-    shape = 2, *get_statistics_shape(recordings.row_shape, per_value)
-    high, low = np.minimum(limits, maxima + _CLIP_WIDTHS * widths).reshape(shape)
-    missing_high, missing_low = np.maximum(fences.threshold, maxima).reshape(shape)
-    fill = fences.median.reshape(shape)[0]
-    upper_code, lower_code = codes.reshape(shape)
-    bounds = Bounds(
-        -low, high, -missing_low, missing_high, fill, np.stack([upper_code, -lower_code])
-    )
-    return Outliers(_ignore_columns(bounds, recordings), code_indices, spike_indices)
+    tails = np.minimum(limits, maxima + _CLIP_WIDTHS * widths), np.maximum(fences, maxima), codes
+    bounds = _make_bounds(recordings, per_value, median[: sample.shape[1]], tails)
+    return Outliers(bounds, code_indices, spike_indices)
 
 
 def make_open_bounds(
@@ -132,26 +129,101 @@ def make_open_bounds(
     """Return bounds that change only the ignored columns, or None if there are none."""
     if recordings.ignored_columns is None:
         return None
+    fill = np.median(_sample_values(recordings, pairs, per_value), axis=0)
+    return _make_bounds(recordings, per_value, fill, np.full((3, 2 * len(fill)), np.inf))
+
+
+def _make_bounds(recordings: Recordings, per_value: bool, fill: np.ndarray, tails: Any) -> Bounds:
+    """Convert three arrays of `tails`: the limits of clipping and of missing values, and codes."""
     shape = get_statistics_shape(recordings.row_shape, per_value)
-    fill = np.median(_sample_values(recordings, pairs, per_value), axis=0).reshape(shape)
-    high = np.full(shape, np.inf)
-    bounds = Bounds(-high, high, -high, high, fill, np.stack([high, -high]))
-    return _ignore_columns(bounds, recordings)
-
-
-def _ignore_columns(bounds: Bounds, recordings: Recordings) -> Bounds:
-    if (is_ignored := recordings.ignored_columns) is None:
-        return bounds
-    assert bounds.codes is not None
-    low, high = (np.where(is_ignored, bounds.fill, limit) for limit in (bounds.low, bounds.high))
-    upper_code, lower_code = bounds.codes
-    parts = bounds.missing_low, bounds.missing_high, bounds.fill, upper_code, lower_code
-    missing_low, missing_high, fill, *codes = (np.broadcast_to(p, low.shape) for p in parts)
-    return Bounds(low, high, missing_low, missing_high, fill, np.stack(codes))
+    high, low, missing_high, missing_low, upper_code, lower_code = np.reshape(tails, (6, *shape))
+    fill, is_ignored = fill.reshape(shape), recordings.ignored_columns
+    if is_ignored is not None:
+        low, high = np.where(is_ignored, -fill, low), np.where(is_ignored, fill, high)
+    limits = -low, high, -missing_low, missing_high
+    *parts, upper_code, lower_code = np.broadcast_arrays(*limits, fill, upper_code, -lower_code)
+    return Bounds._make([*parts, np.stack([upper_code, lower_code])])
 
 
 def _get_sample_size(recordings: Recordings, per_value: bool) -> int:
-    return max(_SAMPLE_VALUES // recordings.row_size, 4 * MIN_VALUE_COUNT if per_value else 16)
+    return max(_SAMPLE_VALUES // recordings.row_size, 4 * _MIN_VALUE_COUNT if per_value else 16)
+
+
+def _sample_values(recordings: Recordings, pairs: PairIndex | None, per_value: bool) -> np.ndarray:
+    """Return (values, channels), with standard codes and ignored pixels replaced by the median."""
+    size, count = _get_sample_size(recordings, per_value), recordings.row_count
+    rows = recordings.take(pairs.sample_rows(size) if pairs else sample_indices(count, size))
+    is_missing = is_standard_code(rows)
+    if recordings.ignored_columns is not None:
+        is_missing |= recordings.ignored_columns
+    channel_count = math.prod(get_statistics_shape(recordings.row_shape, per_value))
+    sample = np.ma.array(rows, mask=is_missing).reshape(-1, channel_count)
+    if not is_missing.any():
+        return sample.data
+    return np.where(sample.mask, np.ma.median(sample, axis=0).filled(0), sample.data)
+
+
+def _compute_fences(sample: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return per tail: the median, the fence, whether it is sparse, and whether it has a scale.
+
+    The fences use quantiles of the distinct values, which no repeated value can determine.
+    """
+    ascending, last = np.sort(sample, axis=0).astype(float), len(sample) - 1
+    median = np.r_[ascending[last // 2], -ascending[last // 2]]
+    ascending = np.hstack([ascending, -ascending[::-1]])
+    gaps = np.diff(ascending, axis=0)
+    ranks, min_gap = np.cumsum(gaps > 0, axis=0), gaps.min(axis=0, where=gaps > 0, initial=np.inf)
+
+    def compute_fence(tail_fraction: float, width_count: int) -> np.ndarray:
+        trimmed = np.minimum(np.maximum(tail_fraction * ranks[-1], 2).astype(int), ranks[-1] // 2)
+        # The range includes the quartiles, so a value in over a quarter of the rows is within it.
+        index = np.maximum((ranks <= ranks[-1] - trimmed).sum(axis=0), last - last // 4)
+        edge = ascending[index, np.arange(len(index))]
+        return edge + width_count * np.maximum(edge + np.roll(edge, sample.shape[1]), min_gap)
+
+    near, far = (compute_fence(_WIDE_TAIL_FRACTION, n * _EXTREME_WIDTHS) for n in (1, 2))
+    far[((ascending > near) & (ascending <= far)).any(axis=0)] = np.inf  # There is no gap.
+    count = int(_WIDE_TAIL_FRACTION * last)
+    is_sparse = (ascending[count] == ascending[-1 - count]) & (ranks[-1] < _MIN_VALUE_COUNT)
+    fences = np.minimum(compute_fence(_TAIL_FRACTION, _EXTREME_WIDTHS), far)
+    fences = np.where(is_sparse, compute_fence(_TAIL_FRACTION, _SPARSE_WIDTHS), fences)
+    return median, fences, is_sparse, ~is_sparse | (ascending == np.rint(ascending)).all(axis=0)
+
+
+def _scan_tails(chunks: Iterable[np.ndarray], fences: np.ndarray) -> tuple[Any, ...]:
+    """Scan `chunks` of shape (rows, pixels, channels).
+
+    Returns:
+        Each tail's maximum within its fence; by tail, the ascending indices and the maxima of the
+        rows beyond it, without standard codes; and the indices of the rows with such a code.
+    """
+    maxima, parts, code_indices, start = np.full(len(fences), -np.inf), [], [], 0
+    for pixels in chunks:
+        chunk_maxima = np.r_[pixels.max(axis=(0, 1)), -pixels.min(axis=(0, 1)).astype(float)]
+        tails = np.flatnonzero(chunk_maxima > fences)
+        is_lower, channels = np.divmod(tails, pixels.shape[-1])
+        values = pixels[..., channels] * (1.0 - 2 * is_lower)
+        is_extreme = values > fences[tails]
+        chunk_maxima[tails] = values.max((0, 1), where=~is_extreme, initial=-np.inf)
+        is_code = is_extreme.copy()
+        is_code[is_extreme] = is_standard_code(values[is_extreme])
+        code_indices.append(start + np.flatnonzero(is_code.any(axis=(1, 2))))
+        row_maxima = values.max(axis=1, where=~is_code, initial=-np.inf)
+        indices, columns = np.nonzero(row_maxima > fences[tails])
+        parts.append((tails[columns], indices + start, row_maxima[indices, columns]))
+        maxima, start = np.maximum(maxima, chunk_maxima), start + len(pixels)
+    tails, indices, values = map(np.concatenate, zip(*parts, strict=True))
+    order = np.argsort(tails, kind="stable")
+    found_tails, starts = np.unique(tails[order], return_index=True)
+    groups = zip(found_tails, np.split(order, starts)[1:], strict=True)
+    extremes = {tail: (indices[group], values[group]) for tail, group in groups}
+    return maxima, extremes, np.concatenate(code_indices)
+
+
+def _find_persistent(indices: np.ndarray) -> np.ndarray:
+    """Return those of the ascending `indices` that are in a run of at least `_MIN_RUN_LENGTH`."""
+    run_ids = np.cumsum(np.diff(indices, prepend=-2) > 1)
+    return indices[np.bincount(run_ids)[run_ids] >= _MIN_RUN_LENGTH]
 
 
 def _find_white_channels(recordings: Recordings, pairs: PairIndex, per_value: bool) -> np.ndarray:
@@ -165,49 +237,13 @@ def _find_white_channels(recordings: Recordings, pairs: PairIndex, per_value: bo
     return products.sum(axis=0) < _STANDARD_ERRORS * math.sqrt(len(products))
 
 
-def _sample_values(recordings: Recordings, pairs: PairIndex | None, per_value: bool) -> np.ndarray:
-    """Return (values, channels), with standard codes and ignored pixels replaced by the median."""
-    size = _get_sample_size(recordings, per_value)
-    indices = (
-        sample_indices(recordings.row_count, size) if pairs is None else pairs.sample_rows(size)
-    )
-    rows = recordings.take(indices)
-    is_missing = is_standard_code(rows)
-    if recordings.ignored_columns is not None:
-        is_missing |= recordings.ignored_columns
-    channel_count = math.prod(get_statistics_shape(recordings.row_shape, per_value))
-    sample, is_missing = rows.reshape(-1, channel_count), is_missing.reshape(-1, channel_count)
-    if not is_missing.any():
-        return sample
-    medians = np.ma.median(np.ma.array(sample, mask=is_missing), axis=0).filled(0)
-    return np.where(is_missing, medians, sample)
-
-
-def _find_signal_limit(
-    extremes: dict[int, Extremes], fences: Fences, tail: int, is_frequent: bool
-) -> float:
-    """Return the value above which `tail` holds only spikes."""
-    if not fences.has_scale[tail]:
-        return np.inf
-    (indices, values), tail_count = extremes[tail], len(fences.threshold)
-    # A burst of vibration alternates between the two tails.
-    opposite = extremes.get((tail + tail_count // 2) % tail_count, extremes[tail])
-    persistent = find_persistent(np.union1d(indices, opposite.indices), _MIN_RUN_LENGTH)
-    signal = values[is_frequent | np.isin(indices, persistent)]
-    if len(signal) < MIN_STATE_ROWS:
-        return float(fences.threshold[tail])
-    level = max(np.sort(signal)[-MIN_STATE_ROWS], np.median(signal))
-    return float(level + EXTREME_WIDTHS * (level - fences.median[tail]))
-
-
-def _find_code(extremes: Extremes) -> float:
-    """Return the exact value that most of a tail consists of, or infinity.
+def _find_code(indices: np.ndarray, values: np.ndarray) -> float:
+    """Return the exact value that most of the extreme `values` of a tail equal, or infinity.
 
     A value that persists is a set point or a shutdown instead, unless it is written like a code.
     """
-    values, counts = np.unique(extremes.values, return_counts=True)
-    value, count = float(values[counts.argmax()]), counts.max()
-    persistent = find_persistent(extremes.indices[extremes.values == value], _MIN_RUN_LENGTH)
-    is_state = 2 * len(persistent) >= count and not _CODE_PATTERN.fullmatch(f"{abs(value):.7g}")
-    is_code = count >= _MIN_CODE_COUNT and 2 * count > len(extremes.values) and not is_state
-    return value if is_code else np.inf
+    distinct, counts = np.unique(values, return_counts=True)
+    value, count = distinct[counts.argmax()], counts.max()
+    is_persistent = 2 * len(_find_persistent(indices[values == value])) >= count
+    is_state = is_persistent and not _CODE_PATTERN.fullmatch(f"{abs(value):.7g}")
+    return np.inf if is_state or count < _MIN_CODE_COUNT or 2 * count <= len(values) else value

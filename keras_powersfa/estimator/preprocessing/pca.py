@@ -1,6 +1,6 @@
 """Principal components of wide rows, computed on a sample."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -47,15 +47,11 @@ class Sample:
 
     @property
     def width(self) -> int:
-        return (
-            self.dataset.recordings.row_size if self.model is None else self.model.output_shape[1]
-        )
+        return self.model.output_shape[1] if self.model else self.dataset.recordings.row_size
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        for chunk in self.dataset.iter_outputs(
-            self.model, self.dataset.sample_rows(self.row_count)
-        ):
-            yield chunk * self.weights
+        rows = self.dataset.sample_rows(self.row_count)
+        return (chunk * self.weights for chunk in self.dataset.iter_outputs(self.model, rows))
 
 
 def compute_column_weights(dataset: SeriesDataset) -> np.ndarray:
@@ -89,57 +85,33 @@ def fit_pca(sample: Sample, component_count: int) -> Projection:
         )
         variances = singular_values.astype(float) ** 2 / len(rows)
     else:
-        is_sparse = sample.model is None and sample.dataset.recordings.is_sparse
-        covariance = _hold_sparse_sample(sample) if is_sparse else _stream_sample(sample)
-        mean = covariance.mean
-        variances, components = _iterate_subspace(covariance, component_count)
+        mean, variances, components = _iterate_subspace(sample, component_count)
     is_kept = variances > _MIN_RELATIVE_VARIANCE * max(variances[0], 1)
     deviations = np.sqrt(variances[is_kept, None])
     matrix = components[is_kept] / np.sqrt(deviations * deviations.sum() / max(len(deviations), 1))
     return Projection(matrix, -matrix @ mean)
 
 
-class _Covariance(NamedTuple):
-    """A covariance matrix that is available only as a product with a matrix."""
-
-    mean: np.ndarray
-    row_count: int
-    multiply: Callable[[np.ndarray], Any]
-
-
-def _stream_sample(sample: Sample) -> _Covariance:
-    moments = compute_column_moments(sample)
-    mean, row_count = moments.mean.astype(np.float32), int(moments.count)
-
-    def multiply(basis: np.ndarray) -> Any:
-        return sum(c.T @ (c @ basis) for c in (rows - mean for rows in sample)) / row_count
-
-    return _Covariance(mean, row_count, multiply)
-
-
-def _hold_sparse_sample(sample: Sample) -> _Covariance:
-    # Scaling moves the zeros of a column to another constant, which is then its median.
-    origin = np.median(next(iter(sample)), axis=0)
-    rows = sparse.vstack([sparse.csr_array(chunk - origin) for chunk in sample], format="csr")
-    row_count, offset = rows.shape[0], np.ravel(rows.mean(axis=0)).astype(np.float32)
-
-    def multiply(basis: np.ndarray) -> Any:
-        return rows.T @ (rows @ basis / row_count) - np.outer(offset, offset @ basis)
-
-    return _Covariance(origin + offset, row_count, multiply)
-
-
-def _iterate_subspace(
-    covariance: _Covariance, component_count: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the leading variances and components."""
-    width = len(covariance.mean)
-    size = min(component_count + _OVERSAMPLING, covariance.row_count, width)
+def _iterate_subspace(sample: Sample, component_count: int) -> tuple[np.ndarray, ...]:
+    """Return the mean, and the leading variances and components, without forming the covariance."""
+    if is_sparse := sample.model is None and sample.dataset.recordings.is_sparse:
+        # Scaling moves the zeros of a column to another constant, which is then its median.
+        origin = np.median(next(iter(sample)), axis=0)
+        rows = sparse.vstack([sparse.csr_array(chunk - origin) for chunk in sample], format="csr")
+        row_count, offset = rows.shape[0], np.ravel(rows.mean(axis=0)).astype(np.float32)
+        mean = origin + offset
+    else:
+        moments = compute_column_moments(sample)
+        mean, row_count = moments.mean.astype(np.float32), int(moments.count)
+    width, size = len(mean), min(component_count + _OVERSAMPLING, row_count, len(mean))
     product: Any = np.random.default_rng(0).standard_normal((width, size), np.float32)
     for _ in range(_ITERATIONS + 1):
         # Unlike NumPy, SciPy factorises float32 in float32, which is three times as fast.
         basis = linalg.qr(product, mode="economic")[0]
-        product = covariance.multiply(basis)
+        if is_sparse:
+            product = rows.T @ (rows @ basis / row_count) - np.outer(offset, offset @ basis)
+        else:
+            product = sum(c.T @ (c @ basis) for c in (chunk - mean for chunk in sample)) / row_count
     variances, rotation = np.linalg.eigh((basis.T @ product).astype(float))
     leading = np.argsort(-variances)[:component_count]
-    return variances[leading], (basis @ rotation[:, leading]).T
+    return mean, variances[leading], (basis @ rotation[:, leading]).T

@@ -40,16 +40,12 @@ def find_states(dataset: SeriesDataset, directions: np.ndarray) -> Projection:
     gaps: list[_Gap] = []
     if int(_MAX_STATE_FRACTION * dataset.row_count) > MIN_STATE_ROWS:
         projection = directions.T.astype(np.float32)
-        features = np.concatenate(
-            [x.reshape(len(x), -1) @ projection for x in dataset.iter_inputs()]
-        )
+        features = np.vstack([x.reshape(len(x), -1) @ projection for x in dataset.iter_inputs()])
         for axis, feature in zip(np.eye(len(directions)), features.T, strict=True):
             for gap in _iter_gaps(axis, feature):
                 if gap.relative_width > _MIN_GAP and _is_persistent(gap.is_in_state, dataset):
                     gap = _widen_gap(gap, features)
-                    if not any(
-                        np.array_equal(gap.is_in_state, other.is_in_state) for other in gaps
-                    ):
+                    if not any(np.array_equal(gap.is_in_state, g.is_in_state) for g in gaps):
                         gaps.append(gap)
     matrix = [gap.weights @ directions * _LOGIT_RANGE / gap.width for gap in gaps]
     bias = [-gap.center * _LOGIT_RANGE / gap.width for gap in gaps]
