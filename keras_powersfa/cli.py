@@ -50,17 +50,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Tables contain Δ, which a redirected stream on Windows cannot encode.
         sys.stdout.reconfigure(errors="replace")
 
-    if arguments.name == "all":
-        output_directories = {
-            name: (arguments.out or Path("results")) / name for name in EXPERIMENTS
-        }
-    else:
-        output_directories = {arguments.name: arguments.out or Path("results", arguments.name)}
+    names = EXPERIMENTS if arguments.name == "all" else [arguments.name]
+    output_directories = {name: (arguments.out or Path("results")) / name for name in names}
+    if arguments.out and arguments.name != "all":
+        output_directories[arguments.name] = arguments.out
     failed_names = []
     for name, output_directory in output_directories.items():
         try:
             experiment = importlib.import_module(f"keras_powersfa.paper.{name}")
-            experiment.run(output_directory, quick=arguments.quick, **options[name])
+            experiment.run_experiment(output_directory, quick=arguments.quick, **options[name])
         except (OSError, ValueError, MemoryError) as error:
             print(f"powersfa: {name} failed: {error}", file=sys.stderr)
             failed_names.append(name)

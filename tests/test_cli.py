@@ -15,12 +15,16 @@ def experiments(monkeypatch):
     state = SimpleNamespace(calls={}, errors={})
     for name in EXPERIMENTS:
 
-        def run(out, name=name, **options):
+        def run_experiment(out, name=name, **options):
             state.calls[name] = (out, options)
             if name in state.errors:
                 raise state.errors[name]
 
-        monkeypatch.setitem(sys.modules, f"keras_powersfa.paper.{name}", SimpleNamespace(run=run))
+        monkeypatch.setitem(
+            sys.modules,
+            f"keras_powersfa.paper.{name}",
+            SimpleNamespace(run_experiment=run_experiment),
+        )
     return state
 
 

@@ -1,11 +1,12 @@
 """The paper's networks that several experiments share, for training by gradient descent."""
 
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import keras
 
-from keras_powersfa.layers.quadratic import QuadraticExpansion
-from keras_powersfa.layers.whitening import Whitening
+from keras_powersfa.layers import QuadraticExpansion, Whitening
 
 # In standard deviations: 93% of Gaussian activations are then positive.
 _INITIAL_OFFSET = 1.5
@@ -20,82 +21,61 @@ def build_power_whitening(
     )
 
 
-def build_linear_network(
-    n_inputs: int = 100, n_outputs: int = 5, *, constraint: keras.layers.Layer | None = None
+def build_network(
+    n_inputs: int = 100,
+    n_outputs: int = 5,
+    *,
+    hidden_layers: Iterable[keras.Layer] = (),
+    constraint: keras.Layer | None = None,
+    input_dropout: float = 0.0,
+    name: str = "linear_network",
 ) -> keras.Sequential:
-    """Builds the linear model of Figures 1, 2, 8 and 9.
+    """Builds a network for tables; by default the linear model of Figures 1, 2, 8 and 9.
 
     Args:
         n_inputs: The number of input columns.
         n_outputs: The number of slow features.
+        hidden_layers: The layers before the last `Dense`.
         constraint: The last layer; by default `Whitening()`.
+        input_dropout: The dropout rate on the inputs. The paper uses 0.
+        name: The model's name.
 
     Returns:
         The model, not yet compiled.
     """
-    return _build_network("linear_network", n_inputs, [], n_outputs, constraint)
+    layers = [keras.layers.Dropout(input_dropout)] if input_dropout else []
+    layers += [*hidden_layers, keras.layers.Dense(n_outputs), constraint or Whitening()]
+    return keras.Sequential([keras.Input((n_inputs,)), *layers], name=name)
 
 
-def quadratic_network(
-    n_inputs: int = 100,
-    n_outputs: int = 5,
-    *,
-    constraint: keras.layers.Layer | None = None,
-    input_dropout: float = 0.0,
-) -> keras.Sequential:
+def build_quadratic_network(*sizes: int, **options: Any) -> keras.Sequential:
     """Builds Table 2: three 33-unit linear layers, each with a unit-norm quadratic expansion.
 
-    Args:
-        n_inputs: The number of input columns.
-        n_outputs: The number of slow features.
-        constraint: The last layer; by default `Whitening()`.
-        input_dropout: The dropout rate on the inputs. The paper uses 0.
-
-    Returns:
-        The model, not yet compiled.
+    The arguments are those of `build_network`.
     """
-    hidden_layers = _build_dropout_layers(input_dropout)
-    for _ in range(3):
-        hidden_layers += [keras.layers.Dense(33), QuadraticExpansion(unit_norm=True)]
-    return _build_network("quadratic_network", n_inputs, hidden_layers, n_outputs, constraint)
+    stages = ((keras.layers.Dense(33), QuadraticExpansion(unit_norm=True)) for _ in range(3))
+    layers = (layer for stage in stages for layer in stage)
+    return build_network(*sizes, hidden_layers=layers, name="quadratic_network", **options)
 
 
-def tanh_network(
-    n_inputs: int = 100,
-    n_outputs: int = 5,
-    *,
-    constraint: keras.layers.Layer | None = None,
-    input_dropout: float = 0.0,
-    width: int = 100,
-) -> keras.Sequential:
-    """Builds Table 3: a perceptron with three tanh layers.
+def build_tanh_network(*sizes: int, width: int = 100, **options: Any) -> keras.Sequential:
+    """Builds Table 3: a perceptron with three tanh layers, from the arguments of `build_network`.
 
-    Args:
-        n_inputs: The number of input columns.
-        n_outputs: The number of slow features.
-        constraint: The last layer; by default `Whitening()`.
-        input_dropout: The dropout rate on the inputs. The paper uses 0.
-        width: The units per layer: 100 in the review version, and 500 in the published one.
-
-    Returns:
-        The model, not yet compiled.
+    A layer's `width` is 100 in the review version, and 500 in the published one.
     """
-    hidden_layers = _build_dropout_layers(input_dropout) + [
-        keras.layers.Dense(width, "tanh") for _ in range(3)
-    ]
-    return _build_network("tanh_network", n_inputs, hidden_layers, n_outputs, constraint)
+    layers = (keras.layers.Dense(width, "tanh") for _ in range(3))
+    return build_network(*sizes, hidden_layers=layers, name="tanh_network", **options)
 
 
-def build_mobilenet(shape: tuple[int, ...], depth_multiplier: int = 2) -> keras.Model:
-    """Builds the MobileNet of section 6.3, with random weights, up to its pooled features."""
-    return keras.applications.MobileNet(
-        shape,
-        alpha=0.5,
-        depth_multiplier=depth_multiplier,
-        include_top=False,
-        weights=None,
-        pooling="avg",
-    )
+def build_mobilenet(shape: tuple[int, ...], depth_multiplier: int | None = 2) -> keras.Model:
+    """Builds the MobileNet of section 6.3, with random weights, up to its pooled features.
+
+    The paper cites MobileNetV2, which has no `depth_multiplier` in Keras: `None` selects it.
+    """
+    options = {"alpha": 0.5, "include_top": False, "weights": None, "pooling": "avg"}
+    if depth_multiplier is None:
+        return keras.applications.MobileNetV2(shape, **options)
+    return keras.applications.MobileNet(shape, depth_multiplier=depth_multiplier, **options)
 
 
 def initialize_near_linear(network: keras.Model) -> keras.Model:
@@ -108,21 +88,3 @@ def initialize_near_linear(network: keras.Model) -> keras.Model:
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.beta.assign(keras.ops.full_like(layer.beta, _INITIAL_OFFSET))
     return network
-
-
-def _build_dropout_layers(rate: float) -> list[keras.layers.Layer]:
-    return [keras.layers.Dropout(rate)] if rate else []
-
-
-def _build_network(
-    name: str,
-    n_inputs: int,
-    hidden_layers: list[keras.layers.Layer],
-    n_outputs: int,
-    constraint: keras.layers.Layer | None,
-) -> keras.Sequential:
-    output_layers = [
-        keras.layers.Dense(n_outputs),
-        Whitening() if constraint is None else constraint,
-    ]
-    return keras.Sequential([keras.Input((n_inputs,)), *hidden_layers, *output_layers], name=name)

@@ -11,28 +11,23 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from numpy.typing import NDArray
 
 from keras_powersfa import Whitening, delta_values
 from keras_powersfa.baselines import LinearSFA
 from keras_powersfa.datasets.trigonometric import trigonometric_series
-from keras_powersfa.paper.architectures import build_linear_network, build_power_whitening
-from keras_powersfa.paper.harness.report import create_figure, label_log_axis, print_table
+from keras_powersfa.paper import synthetic
+from keras_powersfa.paper.architectures import build_network, build_power_whitening
+from keras_powersfa.paper.harness.report import (
+    aggregate_runs,
+    create_figure,
+    label_log_axis,
+    print_table,
+)
 from keras_powersfa.paper.harness.store import Experiment
 from keras_powersfa.paper.harness.training import TrainingConfig
-from keras_powersfa.paper.synthetic import (
-    build_unit_variance_layer,
-    compute_off_diagonal_covariance,
-    compute_raw_output,
-    compute_unconstrained_output,
-    make_sampler_factory,
-)
 
-_REFERENCE_LINE_STYLE: dict[str, Any] = {
-    "color": "0.25",
-    "linestyle": "--",
-    "label": "Ours: exact whitening",
-}
+_REFERENCE_STYLE: dict[str, Any] = {"color": "0.25", "linestyle": "--"}
+_EXACT_LABEL = "Ours: exact whitening"
 
 Scores = dict[str, Any]
 
@@ -67,7 +62,7 @@ QUICK = Settings(
 )
 
 
-def run(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
+def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
     """Trains a linear model with each number of power iterations, and then with each gamma.
 
     Args:
@@ -80,109 +75,67 @@ def run(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
     settings = QUICK if quick else Settings()
     experiment = Experiment("iterations", out, settings)
 
-    def run_seeds(
-        name: str,
-        n_trials: int,
-        build_constraint: Callable[[int], keras.layers.Layer],
-        config: TrainingConfig,
-    ) -> Scores:
+    def run_seeds(name: str, count: int, config: TrainingConfig, **options: Any) -> Scores:
+        build_constraint = partial(_build_constraint, **options)
         compute = partial(_run_trial, build_constraint, config, settings.n_features)
-        key = f"{name}, {config.batch_size} rows"
-        return _aggregate_scores(
-            [
-                experiment.run_trial(f"{key}, trial {seed + 1}", partial(compute, seed), seed=seed)
-                for seed in range(n_trials)
-            ]
-        )
+        runs = experiment.run_seeds(f"{name}, {config.batch_size} rows", compute, count)
+        scores = aggregate_runs(runs, ["covariance", "ratio_to_optimum"])
+        return {"deltas": np.mean([run["deltas"] for run in runs], axis=0), **scores}
 
     by_iterations = {
-        n: run_seeds(
-            f"{n} iterations",
-            settings.n_trials,
-            partial(_build_approximate_whitening, n),
-            settings.paper,
-        )
+        n: run_seeds(f"{n} iterations", settings.n_trials, settings.paper, n_iterations=n)
         for n in settings.iterations
     }
-    exact = run_seeds(
-        "gamma 0", settings.n_trials, partial(_build_exact_whitening, 0.0), settings.ours
-    )
+    exact = run_seeds("gamma 0", settings.n_trials, settings.ours)
+    configs = [dataclasses.replace(settings.ours, batch_size=n) for n in settings.gamma_batch_sizes]
     by_gamma = {
-        batch_size: {
-            gamma: run_seeds(
-                f"gamma {gamma:g}",
-                settings.n_gamma_trials,
-                partial(_build_exact_whitening, gamma),
-                dataclasses.replace(settings.ours, batch_size=batch_size),
-            )
+        config.batch_size: {
+            gamma: run_seeds(f"gamma {gamma:g}", settings.n_gamma_trials, config, gamma=gamma)
             for gamma in settings.gammas
             # With gamma=0, `Whitening` rejects a batch too small for a full-rank covariance.
-            if gamma or batch_size > settings.n_features + 1
+            if gamma or config.batch_size > settings.n_features + 1
         }
-        for batch_size in settings.gamma_batch_sizes
+        for config in configs
     }
 
-    _print_iterations({**{str(n): row for n, row in by_iterations.items()}, "exact": exact})
+    _print_iterations({**by_iterations, "exact": exact})
     _print_gammas(by_gamma, settings.gammas)
     experiment.save_figure("figure8_slowness", _plot_slowness(by_iterations, exact))
     experiment.save_figure("figure9_covariance", _plot_covariance(by_iterations, exact))
     experiment.save_figure("gamma", _plot_gamma_sweep(by_gamma))
-    return experiment.finish({"iterations": by_iterations, "exact": exact, "gamma": by_gamma})
+    return experiment.save_summary({"iterations": by_iterations, "exact": exact, "gamma": by_gamma})
 
 
-def _build_approximate_whitening(n_iterations: int, seed: int) -> keras.layers.Layer:
-    return (
-        build_power_whitening(n_iterations, seed) if n_iterations else build_unit_variance_layer()
-    )
-
-
-def _build_exact_whitening(gamma: float, seed: int) -> keras.layers.Layer:
-    return Whitening(gamma=gamma)
+def _build_constraint(seed: int, n_iterations: int | None = None, gamma: float = 0) -> keras.Layer:
+    if n_iterations == 0:
+        return synthetic.build_unit_variance_layer()
+    return build_power_whitening(n_iterations, seed) if n_iterations else Whitening(gamma=gamma)
 
 
 def _run_trial(
-    build_constraint: Callable[[int], keras.layers.Layer],
-    config: TrainingConfig,
-    n_features: int,
-    seed: int,
+    build_constraint: Callable[[int], Any], config: TrainingConfig, n_features: int, seed: int
 ) -> dict[str, Any]:
     x = trigonometric_series(seed=seed)
-    model = build_linear_network(x.shape[1], n_features, constraint=build_constraint(seed))
-    config.train_model(model, make_sampler_factory(x, seed))
-    features = compute_raw_output(model, x)
+    model = build_network(x.shape[1], n_features, constraint=build_constraint(seed))
+    config.train_model(model, synthetic.make_sampler_factory(x, seed))
+    features = synthetic.compute_raw_output(model, x)
     # With few iterations, Algorithm 1 can return one direction twice, so `features` may lack rank.
-    whitened_deltas = delta_values(compute_unconstrained_output(model, x), whiten=True)
+    whitened_deltas = delta_values(synthetic.compute_unconstrained_output(model, x), whiten=True)
     optimal_delta = LinearSFA(n_features).fit(x).delta_values_.mean()
     return {
         "deltas": np.sort(delta_values(features)).tolist(),
-        "covariance": compute_off_diagonal_covariance(features),
+        "covariance": synthetic.compute_off_diagonal_covariance(features),
         "ratio_to_optimum": whitened_deltas.mean() / optimal_delta,
     }
 
 
-def _aggregate_scores(trials: list[dict[str, Any]]) -> Scores:
-    """Returns each score's mean over the trials, and the range of the scalar ones."""
-    scores: Scores = {"deltas": np.mean([trial["deltas"] for trial in trials], axis=0)}
-    for name in ("covariance", "ratio_to_optimum"):
-        values = [trial[name] for trial in trials]
-        scores[name] = {"mean": np.mean(values), "min": min(values), "max": max(values)}
-    return scores
-
-
-def _print_iterations(rows: dict[str, Scores]) -> None:
-    print_table(
-        "Slowness and decorrelation against the number of power iterations",
-        ["Iterations", "Raw mean Δ", "Covariance", "Whitened Δ ÷ optimum", "Worst trial"],
-        [
-            [
-                name,
-                row["deltas"].mean(),
-                f"{row['covariance']['mean']:.2g}",
-                *(f"{row['ratio_to_optimum'][key]:.2f}" for key in ("mean", "max")),
-            ]
-            for name, row in rows.items()
-        ],
-    )
+def _print_iterations(rows: dict[Any, Scores]) -> None:
+    cells = []
+    for name, row in rows.items():
+        ratios = [f"{row['ratio_to_optimum'][key]:.2f}" for key in ("mean", "max")]
+        cells.append([name, row["deltas"].mean(), f"{row['covariance']['mean']:.2g}", *ratios])
+    header = ["Iterations", "Raw mean Δ", "Covariance", "Whitened Δ ÷ optimum", "Worst trial"]
+    print_table("Slowness and decorrelation against the number of power iterations", header, cells)
 
 
 def _print_gammas(by_gamma: dict[int, dict[float, Scores]], gammas: Sequence[float]) -> None:
@@ -212,17 +165,17 @@ def _label_iteration_axes(ax: Axes, iterations: Sequence[int], ylabel: str) -> N
 def _plot_slowness(by_iterations: dict[int, Scores], exact: Scores) -> Figure:
     figure = create_figure(11, 4)
     raw_ax, whitened_ax = figure.subplots(1, 2)
-    deltas: NDArray[np.float64] = np.array([row["deltas"] for row in by_iterations.values()])
+    deltas = np.array([row["deltas"] for row in by_iterations.values()])
     colors = colormaps["viridis"](np.linspace(0, 0.9, deltas.shape[1]))
     for number, (curve, color) in enumerate(zip(deltas.T, colors, strict=True), 1):
         raw_ax.plot(list(by_iterations), curve, ".-", color=color, label=f"Feature {number}")
-    raw_ax.axhline(exact["deltas"].mean(), **{**_REFERENCE_LINE_STYLE, "label": "Exact, mean"})
+    raw_ax.axhline(exact["deltas"].mean(), label="Exact, mean", **_REFERENCE_STYLE)
     raw_ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     raw_ax.set_title("Raw output")
     _label_iteration_axes(raw_ax, list(by_iterations), "Δ")
 
     _plot_with_range(whitened_ax, by_iterations, "ratio_to_optimum", "Algorithm 1, mean and range")
-    whitened_ax.axhline(exact["ratio_to_optimum"]["mean"], **_REFERENCE_LINE_STYLE)
+    whitened_ax.axhline(exact["ratio_to_optimum"]["mean"], label=_EXACT_LABEL, **_REFERENCE_STYLE)
     whitened_ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 0.06))
     whitened_ax.set_title("After exact whitening")
     _label_iteration_axes(whitened_ax, list(by_iterations), "Mean Δ ÷ optimum")
@@ -234,7 +187,7 @@ def _plot_covariance(by_iterations: dict[int, Scores], exact: Scores) -> Figure:
     figure = create_figure(6, 4)
     ax = figure.subplots()
     _plot_with_range(ax, by_iterations, "covariance", "Algorithm 1, mean and range")
-    ax.axhline(exact["covariance"]["mean"], **_REFERENCE_LINE_STYLE)
+    ax.axhline(exact["covariance"]["mean"], label=_EXACT_LABEL, **_REFERENCE_STYLE)
     ax.legend(frameon=False)
     _label_iteration_axes(ax, list(by_iterations), "Mean absolute off-diagonal covariance")
     return figure
@@ -245,7 +198,7 @@ def _plot_gamma_sweep(by_gamma: dict[int, dict[float, Scores]]) -> Figure:
     ax = figure.subplots()
     for batch_size, row in by_gamma.items():
         _plot_with_range(ax, row, "ratio_to_optimum", f"{batch_size} rows per batch")
-    ax.axhline(1, color="0.25", linestyle="--", label="Closed form")
+    ax.axhline(1, label="Closed form", **_REFERENCE_STYLE)
     ax.set(xlabel="γ", ylabel="Mean Δ ÷ optimum, after exact whitening", yscale="log")
     label_log_axis(ax)
     ax.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 0.06))

@@ -5,30 +5,20 @@ import os
 from functools import partial
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from keras_powersfa.baselines import LayerwiseSFA
-from keras_powersfa.paper import table1
-from keras_powersfa.paper.architectures import (
-    build_power_whitening,
-    quadratic_network,
-    tanh_network,
-)
+from keras_powersfa.paper import architectures, table1
+from keras_powersfa.paper.architectures import build_quadratic_network, build_tanh_network
 from keras_powersfa.paper.harness.store import Experiment
 from keras_powersfa.paper.harness.training import TrainingConfig
-from keras_powersfa.paper.synthetic import make_sampler_factory
-from keras_powersfa.paper.table1 import MeanAndStd, Trials
 
-NETWORKS = {"quadratic": quadratic_network, "tanh": tanh_network}
+NETWORKS: dict[str, Any] = {"quadratic": build_quadratic_network, "tanh": build_tanh_network}
 METHODS = {"closed_form": "Closed form", "power": "Algorithm 1", "best": "Best settings"}
 # The mean Δ in the paper's Table 1. Its raw and whitened rows agree to three digits.
 PAPER_DELTAS = {
-    "quadratic": {
-        "closed_form": MeanAndStd(0.3435, 0.00354),
-        "power": MeanAndStd(0.09744, 0.0167),
-    },
-    "tanh": {"closed_form": MeanAndStd(0.8562, 0.00679), "power": MeanAndStd(0.2755, 0.09891)},
+    ("quadratic", "closed_form"): "0.3435 ± 0.0035",
+    ("quadratic", "power"): "0.0974 ± 0.0167",
+    ("tanh", "closed_form"): "0.8562 ± 0.0068",
+    ("tanh", "power"): "0.2755 ± 0.0989",
 }
 CLOSED_FORM_OPTIONS: dict[str, dict[str, Any]] = {
     "quadratic": {"nonlinearity": "quadratic", "unit_norm": True},
@@ -79,7 +69,7 @@ QUICK = Settings(
 )
 
 
-def run(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
+def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
     """Trains both Appendix B networks greedily, with Algorithm 1, and with our best settings.
 
     Args:
@@ -92,75 +82,40 @@ def run(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
     settings = QUICK if quick else Settings()
     experiment = Experiment("nonlinear", out, settings)
 
-    def run_seeds(
-        network: str, name: str, compute: partial[dict[str, Any]]
-    ) -> list[dict[str, Any]]:
-        return [
-            experiment.run_trial(
-                f"{network}, {name}, run {seed + 1}", partial(compute, seed), seed=seed
-            )
-            for seed in range(settings.n_runs)
-        ]
+    def run_table(keys: list[tuple[str, str]]) -> table1.Trials:
+        compute, count = partial(_run_trial, settings), settings.n_runs
+        return {k: experiment.run_seeds(", ".join(k), partial(compute, *k), count) for k in keys}
 
-    trials: Trials = {}
-    for network in NETWORKS:
-        for method in METHODS:
-            if method == "closed_form":
-                compute = partial(_run_greedy_trial, settings, CLOSED_FORM_OPTIONS[network])
-            else:
-                compute = partial(_run_gradient_trial, settings, network, method)
-            trials[network, method] = run_seeds(network, method, compute)
-    interpretations: Trials = {}
-    for network in NETWORKS if settings.other_readings else ():
-        for name, overrides in INTERPRETATIONS[network].items():
-            options = {**CLOSED_FORM_OPTIONS[network], **overrides}
-            varied_settings = dataclasses.replace(
-                settings, noise_std=options.pop("noise_std", settings.noise_std)
-            )
-            interpretations[network, name] = run_seeds(
-                network, name, partial(_run_greedy_trial, varied_settings, options)
-            )
+    trials = run_table([(network, method) for network in NETWORKS for method in METHODS])
+    networks = NETWORKS if settings.other_readings else ()
+    others = run_table([(net, name) for net in networks for name in INTERPRETATIONS[net]])
 
     size_note = " at quick size, an easier problem than the paper's" if quick else ""
     title = f"Table 1{size_note}: mean Δ of {settings.n_features} features"
-    table1.print_scores(title, trials, METHODS, PAPER_DELTAS, ".4f")
-    if interpretations:
+    summary = {"table1": table1.report_trials(title, trials, METHODS, PAPER_DELTAS, ".4f")}
+    if others:
         title = "The closed form under other interpretations of the paper"
-        paper_deltas = {
-            network: dict.fromkeys(names, PAPER_DELTAS[network]["closed_form"])
-            for network, names in INTERPRETATIONS.items()
-        }
-        table1.print_scores(title, interpretations, METHODS, paper_deltas, ".4f")
+        deltas = {key: PAPER_DELTAS[key[0], "closed_form"] for key in others}
+        summary["other_readings"] = table1.report_trials(title, others, METHODS, deltas, ".4f")
     experiment.save_figure("table1_features", table1.plot_features(trials, METHODS), dpi=100)
     labels = {"power": METHODS["power"], "best": f"{METHODS['best']}, under dropout"}
     experiment.save_figure("table1_training", table1.plot_training_curves(trials, labels))
-    return experiment.finish(
-        {
-            "table1": table1.summarize_trials(trials),
-            "other_readings": table1.summarize_trials(interpretations),
-        }
+    return experiment.save_summary({"other_readings": {}} | summary)
+
+
+def _run_trial(settings: Settings, network: str, method: str, seed: int) -> dict[str, Any]:
+    """Runs one of `METHODS`, or the closed form under one of `INTERPRETATIONS`."""
+    options = CLOSED_FORM_OPTIONS[network] | INTERPRETATIONS[network].get(method, {})
+    noise_std = options.pop("noise_std", settings.noise_std)
+    series = table1.generate_distorted_series(
+        settings.n_steps, degree=settings.degree, noise_std=noise_std, seed=seed
     )
-
-
-def _generate_series(settings: Settings, seed: int) -> list[NDArray[np.float64]]:
-    return table1.generate_distorted_series(
-        settings.n_steps, degree=settings.degree, noise_std=settings.noise_std, seed=seed
-    )
-
-
-def _run_greedy_trial(settings: Settings, options: dict[str, Any], seed: int) -> dict[str, Any]:
-    x_train, x_test = _generate_series(settings, seed)
-    baseline = LayerwiseSFA(settings.n_features, **options).fit(x_train)
-    return table1.score_baseline(baseline, x_train, x_test)
-
-
-def _run_gradient_trial(settings: Settings, network: str, method: str, seed: int) -> dict[str, Any]:
-    x_train, x_test = _generate_series(settings, seed)
-    build_network = partial(NETWORKS[network], x_train.shape[1], settings.n_features)
+    build_model = partial(NETWORKS[network], series[0].shape[1], settings.n_features)
     if method == "power":
-        model = build_network(constraint=build_power_whitening(settings.n_iterations, seed))
-        loss = settings.power.train_model(model, make_sampler_factory(x_train, seed))
-    else:
-        model = build_network(input_dropout=settings.best_dropout)
-        loss = settings.best.train_model(model, make_sampler_factory(x_train, seed))
-    return {**table1.score_model(model, x_train, x_test), "loss": np.array(loss)}
+        whitening = architectures.build_power_whitening(settings.n_iterations, seed)
+        model = build_model(constraint=whitening)
+        return table1.run_gradient_trial(model, settings.power, series, seed)
+    if method == "best":
+        model = build_model(input_dropout=settings.best_dropout)
+        return table1.run_gradient_trial(model, settings.best, series, seed)
+    return table1.run_greedy_trial(LayerwiseSFA(settings.n_features, **options), series)

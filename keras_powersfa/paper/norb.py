@@ -12,7 +12,7 @@ from keras_powersfa.paper.cylinder.networks import PAPER_CONFIGS, QUICK_CONFIG, 
 CREDIT = "smallNORB, by Fu Jie Huang and Yann LeCun (LeCun, Huang and Bottou, CVPR 2004)"
 
 
-def load(data: str | os.PathLike[str] | None = None) -> tuple[Views, str]:
+def load_views(data: str | os.PathLike[str] | None = None) -> tuple[Views, str]:
     """Returns the photographs and their attribution line.
 
     Args:
@@ -28,7 +28,7 @@ def load(data: str | os.PathLike[str] | None = None) -> tuple[Views, str]:
     return read_views(data), credit
 
 
-def run(
+def run_experiment(
     out: str | os.PathLike[str], quick: bool = False, data: str | os.PathLike[str] | None = None
 ) -> dict[str, Any]:
     """Embeds the plane with both MobileNets, a small CNN, `GraphPowerSFA` and linear graph SFA.
@@ -36,12 +36,12 @@ def run(
     Args:
         out: The output directory for the figures and `results.json`.
         quick: Whether to use one seed and split, no MobileNet, and a briefly trained CNN.
-        data: The path of the photographs; see `load`.
+        data: The path of the photographs; see `load_views`.
 
     Returns:
         The content of `results.json`.
     """
-    views, credit = load(data)
+    views, credit = load_views(data)
     configs = (
         {"small_cnn": QUICK_CONFIG} if quick else {**PAPER_CONFIGS, "small_cnn": SMALL_CNN_CONFIG}
     )

@@ -10,7 +10,8 @@ from keras import ops
 from numpy.typing import NDArray
 
 from keras_powersfa import SeriesBatches
-from keras_powersfa._data.chunking import get_chunk_size
+from keras_powersfa._backend.inference import run_inference
+from keras_powersfa._data.chunking import get_inference_chunk_size, iter_index_chunks
 
 
 def make_sampler_factory(x: NDArray[Any], seed: int) -> Callable[..., SeriesBatches]:
@@ -26,14 +27,9 @@ def build_unit_variance_layer() -> keras.layers.Layer:
 
 def compute_unconstrained_output(model: keras.Sequential, x: NDArray[Any]) -> NDArray[np.float64]:
     """Returns the input of the last layer, which applies the constraint."""
-    chunk_size = get_chunk_size(max(layer.output.shape[-1] for layer in model.layers))
-    chunks = []
-    for start in range(0, len(x), chunk_size):
-        chunk = ops.convert_to_tensor(x[start : start + chunk_size], "float32")
-        for layer in model.layers[:-1]:
-            chunk = layer(chunk, training=False)
-        chunks.append(ops.convert_to_numpy(chunk))
-    return np.concatenate(chunks, dtype=np.float64)
+    encoder = keras.Sequential(model.layers[:-1])
+    chunks = iter_index_chunks(len(x), get_inference_chunk_size(x.shape[1]))
+    return np.vstack([run_inference(encoder, x[i].astype("float32")) for i in chunks], dtype=float)
 
 
 def compute_raw_output(model: keras.Sequential, x: NDArray[Any]) -> NDArray[np.float64]:

@@ -1,7 +1,7 @@
 """The data, scores and figures of Table 1, shared by its review and published versions."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -12,20 +12,20 @@ from scipy import stats
 from keras_powersfa import SeriesBatches, calibrate, delta_values, plots
 from keras_powersfa.baselines import LayerwiseSFA
 from keras_powersfa.datasets.trigonometric import distort, trigonometric_series
-from keras_powersfa.paper.harness.report import create_figure, label_log_axis, print_table
-from keras_powersfa.paper.synthetic import compute_raw_output
+from keras_powersfa.paper.harness import report
+from keras_powersfa.paper.harness.report import Runs, aggregate_runs, create_figure, label_log_axis
+from keras_powersfa.paper.harness.training import TrainingConfig
+from keras_powersfa.paper.synthetic import compute_raw_output, make_sampler_factory
 
-_DELTA_SCORES = ("raw_delta", "whitened_delta", "fresh_noise_delta")
-_SCORES = (*_DELTA_SCORES, "kurtosis")
+_DELTA_TITLES = {
+    "raw_delta": "Raw",
+    "whitened_delta": "Whitened",
+    "fresh_noise_delta": "Fresh noise",
+}
 _PLOTTED_POINT_COUNT = 5000
 
-Trials = dict[tuple[str, str], list[dict[str, Any]]]
+Trials = dict[tuple[str, str], Runs]
 """The scores of each run, by network and method."""
-
-
-class MeanAndStd(NamedTuple):
-    mean: float
-    std: float
 
 
 def generate_distorted_series(n_steps: int, **options: Any) -> list[NDArray[np.float64]]:
@@ -37,22 +37,21 @@ def generate_distorted_series(n_steps: int, **options: Any) -> list[NDArray[np.f
     ]
 
 
-def score_baseline(
-    baseline: LayerwiseSFA, x_train: NDArray[Any], x_test: NDArray[Any]
-) -> dict[str, Any]:
-    features = baseline.transform(x_train)
-    return _compute_scores(features, features, baseline.transform(x_test))
+def run_greedy_trial(baseline: LayerwiseSFA, series: list[NDArray[Any]]) -> dict[str, Any]:
+    """Fits `baseline` on the first of the two `series`, and returns its scores."""
+    features, test_features = map(baseline.fit(series[0]).transform, series)
+    return _compute_scores(features, features, test_features)
 
 
-def score_model(
-    model: keras.Sequential, x_train: NDArray[Any], x_test: NDArray[Any]
+def run_gradient_trial(
+    model: keras.Sequential, config: TrainingConfig, series: list[NDArray[Any]], seed: int
 ) -> dict[str, Any]:
-    """Calibrates the trained `model`, and returns its scores."""
-    raw_features = compute_raw_output(model, x_train)
-    calibrate(model, SeriesBatches(x_train))
-    features = model.predict(x_train, batch_size=2000, verbose=0)
-    test_features = model.predict(x_test, batch_size=2000, verbose=0)
-    return _compute_scores(raw_features, features, test_features)
+    """Trains and calibrates `model` on the first of the two `series`, and returns its scores."""
+    loss = config.train_model(model, make_sampler_factory(series[0], seed))
+    raw_features = compute_raw_output(model, series[0])
+    calibrate(model, SeriesBatches(series[0]))
+    features, test_features = (model.predict(x, batch_size=2000, verbose=0) for x in series)
+    return _compute_scores(raw_features, features, test_features) | {"loss": np.array(loss)}
 
 
 def _compute_scores(
@@ -71,43 +70,22 @@ def _compute_scores(
     }
 
 
-def _aggregate_scores(runs: list[dict[str, Any]]) -> dict[str, dict[str, float]]:
-    values = {score: [trial[score] for trial in runs] for score in _SCORES}
-    return {score: {"mean": np.mean(v), "std": np.std(v)} for score, v in values.items()}
+def report_trials(
+    title: str, trials: Trials, titles: Mapping[str, str], paper_deltas: Any, number_format: str
+) -> dict[str, dict[str, Any]]:
+    """Prints a row per network and method, under its entry in `titles` if it has one.
 
-
-def summarize_trials(trials: Trials) -> dict[str, dict[str, Any]]:
+    `paper_deltas` has the paper's values, by network and method. Returns the scores' statistics.
+    """
     summary: dict[str, dict[str, Any]] = {}
-    for (network, name), runs in trials.items():
-        summary.setdefault(network, {})[name] = _aggregate_scores(runs)
-    return summary
-
-
-def print_scores(
-    title: str,
-    trials: Trials,
-    titles: Mapping[str, str],
-    paper_deltas: Mapping[str, Mapping[str, MeanAndStd]],
-    number_format: str,
-) -> None:
-    """Prints a row per network and method, under its entry in `titles` if it has one."""
-    rows = []
+    rows = {}
     for (network, method), runs in trials.items():
-        statistics = _aggregate_scores(runs)
-        paper = paper_deltas[network].get(method)
-        template = "{mean:{spec}} ± {std:{spec}}"
-        own_template = template if len(runs) > 1 else "{mean:{spec}}"
-        rows.append(
-            [
-                network,
-                titles.get(method, method),
-                template.format(**paper._asdict(), spec=number_format) if paper else "",
-                *(own_template.format(**statistics[s], spec=number_format) for s in _DELTA_SCORES),
-                f"{statistics['kurtosis']['mean']:.0f}",
-            ]
-        )
-    header = ["Network", "Training", "Paper", "Raw", "Whitened", "Fresh noise", "Kurtosis"]
-    print_table(title, header, rows)
+        summary.setdefault(network, {})[method] = aggregate_runs(runs, [*_DELTA_TITLES, "kurtosis"])
+        rows[network, titles.get(method, method), paper_deltas.get((network, method), "")] = runs
+    columns = {key: (name, number_format) for key, name in _DELTA_TITLES.items()}
+    columns["kurtosis"] = "Kurtosis", ".0f"
+    report.print_runs(title, ["Network", "Training", "Paper"], rows, columns, ddof=0)
+    return summary
 
 
 def plot_features(trials: Trials, titles: Mapping[str, str]) -> Figure:
@@ -138,10 +116,10 @@ def plot_training_curves(trials: Trials, labels: Mapping[str, str]) -> Figure:
         curves = {}
         for method, label in labels.items():
             runs = trials[network, method]
-            test_delta = _aggregate_scores(runs)["fresh_noise_delta"]["mean"]
+            test_delta = np.mean([run["fresh_noise_delta"] for run in runs])
             loss = np.mean([trial["loss"] / len(trial["feature_deltas"]) for trial in runs], axis=0)
             curves[f"{label} (fresh noise: {test_delta:#.2g})"] = loss
-        greedy_delta = _aggregate_scores(trials[network, "closed_form"])["whitened_delta"]["mean"]
+        greedy_delta = np.mean([run["whitened_delta"] for run in trials[network, "closed_form"]])
         ax.axhline(greedy_delta, color="0.35", linestyle="--", label="Closed form")
         plots.plot_history(curves, ax=ax)
         label_log_axis(ax)

@@ -13,7 +13,7 @@ from keras_powersfa.paper.cylinder.networks import QUICK_CONFIG, SMALL_CNN_CONFI
 CREDIT = "Rendered anvil; these are not NORB photographs"
 
 
-def load(size: int = 96) -> Views:
+def load_views(size: int = 96) -> Views:
     """Renders the anvil from NORB's 9 elevations and 18 azimuths, under 6 lightings."""
     elevation, azimuth, lighting = np.mgrid[30:71:5, 0:360:20, 0:6].reshape(3, -1)
     return Views(
@@ -21,7 +21,7 @@ def load(size: int = 96) -> Views:
     )
 
 
-def run(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
+def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
     """Embeds the anvil with a small CNN, `GraphPowerSFA` and linear graph SFA.
 
     Args:
@@ -31,7 +31,7 @@ def run(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
     Returns:
         The content of `results.json`.
     """
-    configs = {"small_cnn": QUICK_CONFIG if quick else SMALL_CNN_CONFIG}
+    views, configs = load_views(), {"small_cnn": QUICK_CONFIG if quick else SMALL_CNN_CONFIG}
     return run_cylinder(
-        "turntable", out, load(), credit=CREDIT, configs=configs, include_lighting_split=not quick
+        "turntable", out, views, credit=CREDIT, configs=configs, include_lighting_split=not quick
     )

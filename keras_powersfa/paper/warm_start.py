@@ -1,8 +1,8 @@
 """The published version's linear figure, and its Table 1: training from the greedy solution."""
 
 import dataclasses
+import itertools
 import os
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -10,16 +10,9 @@ import numpy as np
 
 from keras_powersfa.baselines import LayerwiseSFA, convert_to_keras
 from keras_powersfa.datasets.trigonometric import trigonometric_series
-from keras_powersfa.paper import linear, table1
-from keras_powersfa.paper.architectures import (
-    build_power_whitening,
-    quadratic_network,
-    tanh_network,
-)
+from keras_powersfa.paper import architectures, linear, table1
 from keras_powersfa.paper.harness.store import Experiment
 from keras_powersfa.paper.harness.training import TrainingConfig
-from keras_powersfa.paper.synthetic import make_sampler_factory
-from keras_powersfa.paper.table1 import MeanAndStd, Trials
 
 NETWORKS = ("quadratic", "tanh")
 METHODS = {
@@ -29,11 +22,10 @@ METHODS = {
 }
 # The methods of the paper's Table 1, and their mean Δ.
 PAPER_DELTAS = {
-    "quadratic": {
-        "closed_form": MeanAndStd(1.53e-3, 9.0e-5),
-        "greedy_start": MeanAndStd(3.35e-4, 4.4e-5),
-    },
-    "tanh": {"closed_form": MeanAndStd(0.184, 0.006), "greedy_start": MeanAndStd(8.94e-4, 6.0e-5)},
+    ("quadratic", "closed_form"): "1.53e-03 ± 9.0e-05",
+    ("quadratic", "greedy_start"): "3.35e-04 ± 4.4e-05",
+    ("tanh", "closed_form"): "1.84e-01 ± 6.0e-03",
+    ("tanh", "greedy_start"): "8.94e-04 ± 6.0e-05",
 }
 
 
@@ -70,7 +62,7 @@ QUICK = Settings(
 )
 
 
-def run(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
+def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
     """Trains a linear model, and both networks from the greedy solution and from random weights.
 
     Args:
@@ -83,36 +75,27 @@ def run(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
     settings = QUICK if quick else Settings()
     experiment = Experiment("warm_start", out, settings)
     summary = {"linear": _run_linear_trials(experiment, settings)}
-
-    def run_table(noise_std: float, methods: Iterable[str]) -> Trials:
-        trials: Trials = {}
-        for seed in range(settings.run_count):
-            for network in NETWORKS:
-                for method in methods:
-                    key = f"noise {noise_std}, {network}, {method}, run {seed + 1}"
-                    compute = partial(_run_trial, settings, noise_std, network, method, seed)
-                    trial = experiment.run_trial(key, compute, seed=seed)
-                    trials.setdefault((network, method), []).append(trial)
-        return trials
-
-    trials = run_table(settings.noise_std, METHODS)
-    other_noise_trials = run_table(settings.other_noise_std, ("closed_form", "greedy_start"))
-
     size_note = " at quick size, not the paper's problem" if quick else ""
-    for name, noise_std, table in (
-        ("table1", settings.noise_std, trials),
-        ("other_noise", settings.other_noise_std, other_noise_trials),
-    ):
+
+    def run_table(name: str, noise_std: float, methods: list[str]) -> table1.Trials:
+        trials = {}
+        for network, method in itertools.product(NETWORKS, methods):
+            compute = partial(_run_trial, settings, noise_std, network, method)
+            key = f"noise {noise_std}, {network}, {method}"
+            trials[network, method] = experiment.run_seeds(key, compute, settings.run_count)
         title = (
             f"Published Table 1{size_note}: mean Δ of {settings.feature_count} features, "
             f"noise of standard deviation {noise_std}"
         )
-        table1.print_scores(title, table, METHODS, PAPER_DELTAS, ".2e")
-        summary[name] = table1.summarize_trials(table)
+        summary[name] = table1.report_trials(title, trials, METHODS, PAPER_DELTAS, ".2e")
+        return trials
+
+    trials = run_table("table1", settings.noise_std, list(METHODS))
+    run_table("other_noise", settings.other_noise_std, ["closed_form", "greedy_start"])
     experiment.save_figure("warm_start_features", table1.plot_features(trials, METHODS), dpi=100)
     labels = {method: title for method, title in METHODS.items() if method != "closed_form"}
     experiment.save_figure("warm_start_training", table1.plot_training_curves(trials, labels))
-    return experiment.finish(summary)
+    return experiment.save_summary(summary)
 
 
 def _get_series_options(settings: Settings) -> dict[str, Any]:
@@ -132,34 +115,29 @@ def _run_linear_trials(experiment: Experiment, settings: Settings) -> dict[str, 
         paper=settings.linear_training,
     )
     names = ("unconstrained", "unit_variance", "power_zca", "closed_form")
-    trials = linear.run_constraint_trials(experiment, x, names, linear_settings)
-    summary = linear.summarize_constraints(trials)
-    linear.print_constraint_summary(summary)
-    experiment.save_figure("published_linear_features", linear.plot_features(trials, len(x)))
-    experiment.save_figure("published_linear_covariance", linear.plot_covariances(trials))
-    return summary
+    figure_names = "published_linear_features", "published_linear_covariance"
+    return linear.compare_constraints(experiment, x, names, linear_settings, figure_names, len(x))
 
 
 def _run_trial(
     settings: Settings, noise_std: float, network: str, method: str, seed: int
 ) -> dict[str, Any]:
-    x_train, x_test = table1.generate_distorted_series(
+    series = table1.generate_distorted_series(
         settings.n_steps, noise_std=noise_std, seed=seed, **_get_series_options(settings)
     )
     if network == "quadratic":
         baseline = LayerwiseSFA(settings.feature_count, unit_norm=True)
-        build_network = partial(quadratic_network)
+        build_model = partial(architectures.build_quadratic_network)
     else:
         widths = (settings.tanh_width,) * 3
         baseline = LayerwiseSFA(settings.feature_count, nonlinearity="tanh", widths=widths)
-        build_network = partial(tanh_network, width=settings.tanh_width)
+        build_model = partial(architectures.build_tanh_network, width=settings.tanh_width)
     if method == "closed_form":
-        return table1.score_baseline(baseline.fit(x_train), x_train, x_test)
+        return table1.run_greedy_trial(baseline, series)
 
-    whitening = build_power_whitening(settings.n_iterations, seed, "power_zca")
+    whitening = architectures.build_power_whitening(settings.n_iterations, seed, "power_zca")
     if method == "random_start":
-        model = build_network(settings.dimension, settings.feature_count, constraint=whitening)
+        model = build_model(settings.dimension, settings.feature_count, constraint=whitening)
     else:
-        model = convert_to_keras(baseline.fit(x_train), whitening=whitening)
-    loss = settings.training.train_model(model, make_sampler_factory(x_train, seed))
-    return {**table1.score_model(model, x_train, x_test), "loss": np.array(loss)}
+        model = convert_to_keras(baseline.fit(series[0]), whitening=whitening)
+    return table1.run_gradient_trial(model, settings.training, series, seed)

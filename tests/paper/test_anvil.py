@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 
 from keras_powersfa.baselines import HierarchicalSFA
-from keras_powersfa.paper.anvil.networks import build_appendix_c_network, build_dense_network
 from keras_powersfa.paper.anvil.trials import (
+    build_appendix_c_network,
+    build_dense_network,
     run_estimator_trial,
     run_network_trial,
     run_true_pose_trial,

@@ -32,7 +32,7 @@ from keras_powersfa.paper.harness.training import refresh_batch_normalization
 
 @pytest.fixture(scope="module")
 def views():
-    return turntable.load(size=32)
+    return turntable.load_views(size=32)
 
 
 def test_split_has_the_papers_sizes_and_validation_excludes_test_rows():
@@ -145,7 +145,7 @@ def test_a_small_run_finds_the_cylinder(views, tmp_path, monkeypatch):
 
 def test_loading_the_norb_file_returns_its_attribution(data_dir):
     path = data_dir / "smallnorb_airplane_0.npz"
-    photographs, credit = norb.load(path)
+    photographs, credit = norb.load_views(path)
     assert_array_equal(photographs.images, np.load(path)["images"])
     assert "LeCun" in credit
 

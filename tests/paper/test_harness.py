@@ -27,7 +27,7 @@ def test_results_contain_settings_versions_and_trials(tmp_path):
     )
     assert not read_results(experiment.output_directory)["complete"]
 
-    record = experiment.finish({"best": np.arange(2)})
+    record = experiment.save_summary({"best": np.arange(2)})
 
     assert record == read_results(experiment.output_directory)
     assert record["complete"] and record["summary"] == {"best": [0, 1]}
@@ -135,7 +135,10 @@ def test_a_trial_with_corrupt_arrays_runs_again(tmp_path, corrupt):
 
 def test_version_lookup_works_without_package_metadata(tmp_path, monkeypatch):
     monkeypatch.setattr(metadata, "version", {"mdp": "3.6"}.__getitem__)
-    assert Experiment("demo", tmp_path, {}).finish({})["versions"]["keras-powersfa"] == __version__
+    assert (
+        Experiment("demo", tmp_path, {}).save_summary({})["versions"]["keras-powersfa"]
+        == __version__
+    )
 
 
 def test_trials_of_another_revision_are_not_resumed(tmp_path, monkeypatch):

@@ -117,7 +117,7 @@ def test_a_small_run_writes_its_figures(tmp_path, monkeypatch):
     monkeypatch.setattr(trials, "build_mobilenet", build_small_network)
     monkeypatch.setattr(experiment, "PowerSFA", lambda count, random_state: PooledSFA(count))
     monkeypatch.setattr(experiment, "HierarchicalSFA", PooledSFA)
-    record = experiment.run(tmp_path, quick=True, frames=10_000, steps=150)
+    record = experiment.run_experiment(tmp_path, quick=True, frames=10_000, steps=150)
     errors = {name: runs[0]["position_error"] for name, runs in record["summary"]["place"].items()}
     # Predicting the centre gives 29%.
     assert errors["True pose"] < errors["MobileNet"] < 20

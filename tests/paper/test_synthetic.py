@@ -17,8 +17,8 @@ from keras_powersfa.paper.synthetic import compute_raw_output, make_sampler_fact
 @pytest.mark.parametrize(
     ("build_network", "widths"),
     [
-        (architectures.quadratic_network, [33, 594, 33, 594, 33, 594, 5, 5]),
-        (architectures.tanh_network, [100, 100, 100, 5, 5]),
+        (architectures.build_quadratic_network, [33, 594, 33, 594, 33, 594, 5, 5]),
+        (architectures.build_tanh_network, [100, 100, 100, 5, 5]),
     ],
 )
 def test_networks_have_the_widths_of_appendix_b(build_network, widths):
@@ -28,7 +28,7 @@ def test_networks_have_the_widths_of_appendix_b(build_network, widths):
 def test_raw_output_includes_the_whitening_error_and_disables_dropout():
     x = np.random.default_rng(0).normal(size=(9000, 4))  # more than one chunk of rows
     keras.utils.set_random_seed(0)
-    model = architectures.tanh_network(
+    model = architectures.build_tanh_network(
         4, 3, constraint=build_power_whitening(1, 0), input_dropout=0.5
     )
 
@@ -42,7 +42,7 @@ def test_raw_output_includes_the_whitening_error_and_disables_dropout():
 def test_training_rounds_the_steps_up_to_whole_epochs():
     # The only test here that trains with the experiments' own compile options.
     keras.utils.set_random_seed(0)
-    model = architectures.build_linear_network(6, 2, constraint=keras.layers.Identity())
+    model = architectures.build_network(6, 2, constraint=keras.layers.Identity())
     make_batches = make_sampler_factory(trigonometric_series(200, degree=3, dimension=6), seed=0)
 
     losses = TrainingConfig(steps=25, batch_size=64, epoch_steps=10).train_model(
@@ -62,7 +62,7 @@ def test_linear_experiment_shows_what_each_constraint_does(tmp_path, monkeypatch
     )
     monkeypatch.setattr(linear, "QUICK", settings)
 
-    summary = linear.run(tmp_path, quick=True)["summary"]
+    summary = linear.run_experiment(tmp_path, quick=True)["summary"]
 
     x = trigonometric_series(1000, degree=3, dimension=6)
     steps = np.diff(x, axis=0)
@@ -83,9 +83,9 @@ def test_table_1_scores_fresh_noise_and_resumes(tmp_path, monkeypatch):
     config = TrainingConfig(steps=100, batch_size=128)
     settings = nonlinear.Settings(n_steps=1000, degree=5, n_runs=1, power=config, best=config)
     monkeypatch.setattr(nonlinear, "QUICK", settings)
-    monkeypatch.setattr(nonlinear, "NETWORKS", {"tanh": architectures.tanh_network})
+    monkeypatch.setattr(nonlinear, "NETWORKS", {"tanh": architectures.build_tanh_network})
 
-    summary = nonlinear.run(tmp_path, quick=True)["summary"]
+    summary = nonlinear.run_experiment(tmp_path, quick=True)["summary"]
 
     for scores in summary["table1"]["tanh"].values():
         raw, whitened, fresh_noise = (
@@ -99,8 +99,8 @@ def test_table_1_scores_fresh_noise_and_resumes(tmp_path, monkeypatch):
     ]
     assert len({scores["raw_delta"]["mean"] for scores in closed_forms}) == 3
 
-    monkeypatch.setattr(nonlinear, "_generate_series", None)  # Recomputing any trial now raises.
-    assert nonlinear.run(tmp_path, quick=True)["summary"] == summary
+    monkeypatch.setattr(nonlinear, "_run_trial", lambda *_: pytest.fail("a trial was repeated"))
+    assert nonlinear.run_experiment(tmp_path, quick=True)["summary"] == summary
 
 
 @pytest.mark.usefixtures("run_eagerly")
@@ -121,7 +121,7 @@ def test_warm_start_begins_at_the_greedy_solution(tmp_path, monkeypatch):
     monkeypatch.setattr(warm_start, "QUICK", settings)
     monkeypatch.setattr(warm_start, "NETWORKS", ("tanh",))
 
-    summary = warm_start.run(tmp_path, quick=True)["summary"]
+    summary = warm_start.run_experiment(tmp_path, quick=True)["summary"]
 
     deltas = {
         method: scores["whitened_delta"]["mean"]
@@ -150,7 +150,7 @@ def test_iteration_study_covers_batches_that_only_gamma_allows(tmp_path, monkeyp
     )
     monkeypatch.setattr(iterations, "QUICK", settings)
 
-    iterations.run(tmp_path, quick=True)
+    iterations.run_experiment(tmp_path, quick=True)
 
     summary = json.loads((tmp_path / "results.json").read_text())["summary"]
     assert summary["exact"]["covariance"]["max"] < 1e-4

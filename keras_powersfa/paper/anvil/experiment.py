@@ -8,41 +8,21 @@ from typing import Any
 
 from keras_powersfa.baselines import HierarchicalSFA
 from keras_powersfa.estimator import PowerSFA
-from keras_powersfa.paper.anvil.figures import (
-    plot_output_sweep,
-    plot_predictions,
-    plot_sample_frames,
-)
-from keras_powersfa.paper.anvil.networks import (
-    APPENDIX_C_SIZE,
-    SMALL_SIZE,
-    build_appendix_c_network,
-    build_dense_network,
-)
-from keras_powersfa.paper.anvil.trials import (
-    run_estimator_trial,
-    run_network_trial,
-    run_true_pose_trial,
-)
-from keras_powersfa.paper.anvil.videos import Walks, get_cameras, make_walks
-from keras_powersfa.paper.harness.report import format_mean_and_std, print_table
+from keras_powersfa.layers.batch_size import MIN_UNBIASED_ROWS_PER_FEATURE
+from keras_powersfa.paper.anvil import figures, trials
+from keras_powersfa.paper.anvil.videos import Cameras, get_cameras, make_walks
+from keras_powersfa.paper.harness.report import Runs, print_runs
 from keras_powersfa.paper.harness.store import Experiment
 from keras_powersfa.paper.harness.training import TrainingConfig
+from keras_powersfa.paper.readout import Walks
 
 # The paper's RMSE of x and y, in percent.
 _PAPER_ERRORS = {"Appendix C": "9, 8", "Appendix C, random": "21, 21"}
 _BACKGROUNDS = {"": None, ", photograph": "china.jpg"}
-_PLOTTED_MODELS = (
-    *_PAPER_ERRORS,
-    "PowerSFA",
-    "PowerSFA, photograph",
-    "Hierarchical SFA, photograph",
-)
-_ERROR_KEYS = ("x", "y", "angle")
-_MIN_BATCH_ROWS_PER_OUTPUT = 4
+_PLOTTED_MODELS = *_PAPER_ERRORS, "PowerSFA", "PowerSFA, photograph", "Hierarchical SFA, photograph"
+_ERROR_COLUMNS = {"x": ("x (%)", ".1f"), "y": ("y (%)", ".1f"), "angle": ("Angle (°)", ".1f")}
 
 Trial = Callable[[Walks, int], dict[str, Any]]
-Runs = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -53,162 +33,119 @@ class Settings:
         n_seeds: The number of runs of each model.
         training_frames: The length of the training video.
         scored_frames: The number of labelled frames, and of test frames.
-        large_frames: The number of training frames for one run of hierarchical SFA at Appendix C's
-            image size. 0 skips that run.
         appendix_c: The training of the Appendix C network.
         sweep: The training of the dense network in the sweep over `sweep_outputs`.
         sweep_outputs: The output counts to compare.
         n_outputs: The output count of the estimators in the main table.
+        options: Further arguments of `PowerSFA`, and of `HierarchicalSFA`.
     """
 
     n_seeds: int
     training_frames: int
     scored_frames: int
-    large_frames: int
     appendix_c: TrainingConfig
     sweep: TrainingConfig
     sweep_outputs: tuple[int, ...]
     n_outputs: int = 16
+    options: tuple[dict[str, Any], dict[str, Any]] = {}, {}
 
 
 FULL = Settings(
     n_seeds=3,
     training_frames=50_000,
     scored_frames=4_000,
-    large_frames=50_000,
     appendix_c=TrainingConfig(400, batch_size=80, epoch_steps=40),
     sweep=TrainingConfig(300, batch_size=256, learning_rate=3e-3, clipnorm=1.0, epoch_steps=30),
     sweep_outputs=(8, 32, 128, 512),
 )
 QUICK = Settings(
     n_seeds=1,
-    training_frames=25_000,
+    training_frames=20_000,
     scored_frames=400,
-    large_frames=0,
     appendix_c=TrainingConfig(10, batch_size=32, epoch_steps=2),
     sweep=TrainingConfig(50, batch_size=128, learning_rate=3e-3, clipnorm=1.0, epoch_steps=5),
     sweep_outputs=(8, 32),
+    options=({"max_epochs": 10}, {"max_patches": 100_000}),
 )
 
 
-def run(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
+def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
     """Runs the experiment, prints its tables, and writes its figures and `results.json` to `out`.
 
     Args:
         out: The output directory. A repeated run reuses the finished trials.
-        quick: Whether to use one shorter video with a black background, and train the Appendix C
-            network for only ten steps.
+        quick: Whether to use one shorter video with a black background, shorten the estimators'
+            fits, and train the Appendix C network for only ten steps.
 
     Returns:
         The contents of `results.json`.
     """
     settings = QUICK if quick else FULL
     experiment = Experiment("anvil", out, settings)
-    walks = [
-        make_walks(settings.training_frames, settings.scored_frames, seed)
-        for seed in range(settings.n_seeds)
-    ]
+    sample_walks = partial(make_walks, settings.training_frames, settings.scored_frames)
 
-    def run_seeds(name: str, trial: Trial, walks_by_seed: list[Walks] = walks) -> Runs:
-        return [
-            experiment.run_trial(f"{name}, seed {seed}", partial(trial, walk, seed), seed=seed)
-            for seed, walk in enumerate(walks_by_seed)
-        ]
+    def run_seeds(name: str, trial: Trial, count: int = settings.n_seeds) -> Runs:
+        return experiment.run_seeds(name, lambda seed: trial(sample_walks(seed), seed), count)
 
-    trials = _define_trials(settings, {"": None} if quick else _BACKGROUNDS)
-    results = {name: run_seeds(name, trial) for name, trial in trials.items()}
-    if settings.large_frames:
-        name = f"Hierarchical SFA, {APPENDIX_C_SIZE} pixels"
-        shortened_walks = replace(walks[0], training=walks[0].training[: settings.large_frames])
-        trial = partial(_run_hierarchical_trial, settings, APPENDIX_C_SIZE, None)
-        results[name] = run_seeds(name, trial, [shortened_walks])
-    sweeps = {
-        "Dense network": [
-            run_seeds(f"Dense network, {n} outputs", partial(_run_dense_trial, settings.sweep, n))
-            for n in settings.sweep_outputs
-        ]
+    n_outputs, counts = settings.n_outputs, settings.sweep_outputs
+    models: dict[str, Trial] = {
+        "Appendix C": partial(_run_appendix_c, settings.appendix_c),
+        "Appendix C, random": partial(_run_appendix_c, None),
+        "SFA on the true pose": lambda walks, _: trials.run_true_pose_trial(walks, n_outputs),
     }
+    for suffix, photograph in ({"": None} if quick else _BACKGROUNDS).items():
+        cameras = get_cameras(trials.SMALL_SIZE, photograph)
+        models[f"PowerSFA{suffix}"] = partial(_run_powersfa, settings, cameras)
+        models[f"Hierarchical SFA{suffix}"] = partial(_run_hierarchical, settings, cameras)
+    results = {name: run_seeds(name, trial) for name, trial in models.items()}
+    if not quick:
+        size = trials.APPENDIX_C_SIZE
+        name = f"Hierarchical SFA, {size} pixels"
+        results[name] = run_seeds(name, partial(_run_hierarchical, settings, get_cameras(size)), 1)
+    dense = [run_seeds(f"Dense, {n} outputs", partial(_run_dense, settings, n)) for n in counts]
+    sweeps = {"Dense network": dense}
     for name, runs in results.items():
         if name.startswith("Hierarchical") and "photograph" not in name:
             # Transpose from [seed][output count] to [output count][seed].
             sweeps[name] = [*map(list, zip(*(run["sweep"] for run in runs), strict=True))]
 
-    test_poses = walks[0].test
-    experiment.save_figure("anvil_samples", plot_sample_frames(test_poses[:300:100]))
+    poses = sample_walks(0).test
+    experiment.save_figure("anvil_samples", figures.plot_sample_frames(poses[:300:100]))
     plotted_trials = {name: results[name][0] for name in _PLOTTED_MODELS if name in results}
-    experiment.save_figure("anvil_spread", plot_predictions(plotted_trials, test_poses), dpi=90)
-    experiment.save_figure("anvil_outputs", plot_output_sweep(sweeps), dpi=100)
+    experiment.save_figure("anvil_spread", figures.plot_predictions(plotted_trials, poses), dpi=90)
+    experiment.save_figure("anvil_outputs", figures.plot_output_sweep(sweeps), dpi=100)
     _print_tables(results, sweeps)
-    return experiment.finish(
-        {
-            name: {key: [r[key] for r in runs] for key in _ERROR_KEYS}
-            for name, runs in results.items()
-        }
-    )
+    summary = {n: {key: [r[key] for r in results[n]] for key in _ERROR_COLUMNS} for n in results}
+    return experiment.save_summary(summary)
 
 
-def _define_trials(settings: Settings, backgrounds: dict[str, str | None]) -> dict[str, Trial]:
-    def run_appendix_c(config: TrainingConfig | None, walks: Walks, seed: int) -> dict[str, Any]:
-        return run_network_trial(build_appendix_c_network(), walks, config)
-
-    def run_default_estimator(photograph: str | None, walks: Walks, seed: int) -> dict[str, Any]:
-        model = PowerSFA(settings.n_outputs, random_state=seed)
-        return run_estimator_trial(
-            model, walks, get_cameras(SMALL_SIZE, photograph), [settings.n_outputs]
-        )
-
-    trials: dict[str, Trial] = {
-        "Appendix C": partial(run_appendix_c, settings.appendix_c),
-        "Appendix C, random": partial(run_appendix_c, None),
-        "SFA on the true pose": lambda walks, seed: run_true_pose_trial(walks, settings.n_outputs),
-    }
-    for suffix, photograph in backgrounds.items():
-        trials[f"PowerSFA{suffix}"] = partial(run_default_estimator, photograph)
-        trials[f"Hierarchical SFA{suffix}"] = partial(
-            _run_hierarchical_trial, settings, SMALL_SIZE, photograph
-        )
-    return trials
+def _run_appendix_c(config: TrainingConfig | None, walks: Walks, seed: int) -> dict[str, Any]:
+    return trials.run_network_trial(trials.build_appendix_c_network(), walks, config)
 
 
-def _run_hierarchical_trial(
-    settings: Settings, size: int, photograph: str | None, walks: Walks, seed: int
-) -> dict[str, Any]:
-    output_counts = (settings.n_outputs, *settings.sweep_outputs)
-    return run_estimator_trial(
-        HierarchicalSFA(max(output_counts)), walks, get_cameras(size, photograph), output_counts
-    )
+def _run_powersfa(settings: Settings, cameras: Cameras, walks: Walks, seed: int) -> dict[str, Any]:
+    estimator = PowerSFA(settings.n_outputs, random_state=seed, **settings.options[0])
+    return trials.run_estimator_trial(estimator, walks, cameras, [settings.n_outputs])
 
 
-def _run_dense_trial(
-    config: TrainingConfig, n_outputs: int, walks: Walks, seed: int
-) -> dict[str, Any]:
-    batch_size = max(config.batch_size, _MIN_BATCH_ROWS_PER_OUTPUT * n_outputs)
-    return run_network_trial(
-        build_dense_network(n_outputs), walks, replace(config, batch_size=batch_size)
-    )
+def _run_hierarchical(settings: Settings, cameras: Cameras, walks: Walks, _: int) -> dict[str, Any]:
+    counts = (settings.n_outputs, *settings.sweep_outputs)
+    estimator = HierarchicalSFA(max(counts), **settings.options[1])
+    return trials.run_estimator_trial(estimator, walks, cameras, counts)
+
+
+def _run_dense(settings: Settings, n_outputs: int, walks: Walks, seed: int) -> dict[str, Any]:
+    batch_size = max(settings.sweep.batch_size, MIN_UNBIASED_ROWS_PER_FEATURE * n_outputs)
+    config = replace(settings.sweep, batch_size=batch_size)
+    return trials.run_network_trial(trials.build_dense_network(n_outputs), walks, config)
 
 
 def _print_tables(results: dict[str, Runs], sweeps: dict[str, list[Runs]]) -> None:
-    header = ["Model", "Seeds", "Outputs", "x (%)", "y (%)", "Angle (°)"]
-
-    def format_row(name: str, runs: Runs) -> list[Any]:
-        errors = [format_mean_and_std([run[key] for run in runs], 1) for key in _ERROR_KEYS]
-        return [name, len(runs), runs[0]["n_outputs"], *errors]
-
-    print_table(
+    print_runs(
         "RMSE on the test walk: mean and standard deviation over seeds",
-        [*header, "Paper's x, y (%)", "Seconds"],
-        [
-            [
-                *format_row(name, runs),
-                _PAPER_ERRORS.get(name, ""),
-                format_mean_and_std([run["seconds"] for run in runs], 0),
-            ]
-            for name, runs in results.items()
-        ],
+        ["Model", "Outputs", "Paper's x, y (%)"],
+        {(n, runs[0]["n_outputs"], _PAPER_ERRORS.get(n, "")): runs for n, runs in results.items()},
+        _ERROR_COLUMNS | {"seconds": ("Seconds", ".0f")},
     )
-    print_table(
-        "RMSE against the number of outputs",
-        header,
-        [format_row(name, runs) for name, sweep in sweeps.items() for runs in sweep],
-    )
+    rows = {(name, runs[0]["n_outputs"]): runs for name in sweeps for runs in sweeps[name]}
+    print_runs("RMSE against the number of outputs", ["Model", "Outputs"], rows, _ERROR_COLUMNS)

@@ -1,7 +1,7 @@
 """The figures of the anvil experiment."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -10,19 +10,8 @@ from numpy.typing import NDArray
 from keras_powersfa.datasets.anvil import AnvilCamera
 from keras_powersfa.paper.harness.report import create_figure
 
-
-class _PoseVariable(NamedTuple):
-    label: str
-    maximum: float
-    error_unit: str
-
-
-# In the order of a pose's columns.
-_POSE_VARIABLES = {
-    "x": _PoseVariable("x", 1, "%"),
-    "y": _PoseVariable("y", 1, "%"),
-    "angle": _PoseVariable("angle (°)", 360, "°"),
-}
+# The label, the maximum and the error's unit of each column of a pose.
+_POSE_VARIABLES = {"x": ("x", 1, "%"), "y": ("y", 1, "%"), "angle": ("angle (°)", 360, "°")}
 
 
 def plot_sample_frames(poses: NDArray[np.float64]) -> Figure:
@@ -41,14 +30,14 @@ def plot_predictions(trials: Mapping[str, Mapping[str, Any]], poses: NDArray[np.
     figure = create_figure(2.5 * len(trials) + 0.3, 8)
     axes = figure.subplots(3, len(trials), sharey="row", squeeze=False)
     for column, (name, trial) in zip(axes.T, trials.items(), strict=True):
-        for index, (key, variable) in enumerate(_POSE_VARIABLES.items()):
-            ax, ticks = column[index], np.linspace(0, variable.maximum, 3)
+        for index, (key, (label, maximum, unit)) in enumerate(_POSE_VARIABLES.items()):
+            ax, ticks = column[index], np.linspace(0, maximum, 3)
             ax.scatter(poses[:, index], trial["predicted"][:, index], s=3, alpha=0.3, linewidths=0)
-            ax.plot([0, variable.maximum], [0, variable.maximum], color="black", linewidth=0.7)
+            ax.plot([0, maximum], [0, maximum], color="black", linewidth=0.7)
             heading = f"{name}\n" if index == 0 else ""
-            ax.set_title(f"{heading}RMSE {trial[key]:.1f}{variable.error_unit}", fontsize="medium")
-            ax.set(xlabel=f"True {variable.label}", xticks=ticks, yticks=ticks, aspect="equal")
-            axes[index, 0].set_ylabel(f"Predicted {variable.label}")
+            ax.set_title(f"{heading}RMSE {trial[key]:.1f}{unit}", fontsize="medium")
+            ax.set(xlabel=f"True {label}", xticks=ticks, yticks=ticks, aspect="equal")
+            axes[index, 0].set_ylabel(f"Predicted {label}")
     return figure
 
 

@@ -1,4 +1,4 @@
-"""Trains and scores one model on the anvil's random walk."""
+"""The anvil experiment's networks, and the training and scoring of one model on a random walk."""
 
 import time
 from collections.abc import Sequence
@@ -7,22 +7,55 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import layers
 from numpy.polynomial.chebyshev import chebvander2d
 from numpy.typing import NDArray
 
+from keras_powersfa import SeriesBatches, Whitening, calibrate, delta_values
 from keras_powersfa.baselines import LinearSFA
-from keras_powersfa.batches import SeriesBatches
-from keras_powersfa.calibration.exact import calibrate
-from keras_powersfa.metrics import delta_values
-from keras_powersfa.paper.anvil.videos import Camera, Cameras, Poses, Walks, get_cameras
+from keras_powersfa.paper import readout
+from keras_powersfa.paper.anvil.videos import Cameras, get_cameras
+from keras_powersfa.paper.architectures import build_power_whitening
 from keras_powersfa.paper.harness.training import TrainingConfig
-from keras_powersfa.paper.readout import compute_pose_errors, predict_poses
+from keras_powersfa.paper.readout import Camera, Poses, Walks, predict_features
 
+APPENDIX_C_SIZE = 156
+APPENDIX_C_CONVOLUTIONS = ((10, 1), (10, 5), (4, 1), (4, 2), (4, 1), (4, 2))
+"""Kernel size and stride of each convolution."""
+SMALL_SIZE = 48
 _PIXEL_SCALE = 32  # Dividing by it gives about unit variance and keeps the background at zero.
 _INFERENCE_BATCH_SIZE = 50  # The first layer of Appendix C takes 3 MB per frame.
 _CALIBRATION_FRAMES_PER_OUTPUT = 32
 # The 16 slowest functions of the walk are of lower order than these, in x and y and in the angle.
 _MAX_POSITION_ORDER, _MAX_ANGLE_ORDER = 5, 2
+
+
+def build_appendix_c_network() -> keras.Sequential:
+    """Builds Appendix C's network: 174,218 parameters, ten outputs, whitened by Algorithm 1.
+
+    The paper gives neither the dropout rate nor the number of iterations for this experiment.
+
+    Returns:
+        An uncompiled model for images of shape (156, 156, 1).
+    """
+    stack = [keras.Input((APPENDIX_C_SIZE, APPENDIX_C_SIZE, 1))]
+    for kernel_size, stride in APPENDIX_C_CONVOLUTIONS:
+        stack.append(layers.Conv2D(32, kernel_size, stride))
+        stack += [layers.Activation("elu"), layers.Dropout(0.02)]
+    stack += [layers.Flatten(), layers.Dense(10), build_power_whitening(n_iterations=100)]
+    return keras.Sequential(stack, name="appendix_c")
+
+
+def build_dense_network(n_outputs: int) -> keras.Sequential:
+    """Builds a perceptron on average-pooled pixels, fast enough for hundreds of outputs.
+
+    Returns:
+        An uncompiled model for images of shape (48, 48, 1).
+    """
+    stack = [keras.Input((SMALL_SIZE, SMALL_SIZE, 1)), layers.AveragePooling2D(4), layers.Flatten()]
+    # Linearly independent outputs need a last hidden layer wider than `n_outputs`.
+    stack += [layers.Dense(width, "gelu") for width in (128, 128, max(128, 2 * n_outputs))]
+    return keras.Sequential([*stack, layers.Dense(n_outputs), Whitening()], name="dense")
 
 
 def run_network_trial(
@@ -39,22 +72,12 @@ def run_network_trial(
         The errors, predictions and Δ-values on the test walk. With a `config`, also the loss per
         epoch and the seconds per step.
     """
-    cameras = get_cameras(model.input_shape[1])
-    training_camera = partial(_render_scaled_frames, cameras.training)
-    test_camera = partial(_render_scaled_frames, cameras.test)
-
-    def predict_features(camera: Camera, poses: Poses) -> NDArray[np.float32]:
-        starts = range(0, len(poses), _INFERENCE_BATCH_SIZE)
-        batches = (camera(poses[start : start + _INFERENCE_BATCH_SIZE]) for start in starts)
-        return np.vstack([model.predict_on_batch(batch) for batch in batches])
-
-    training_log = {}
-    if config is not None:
-        training_log = _train_network(model, walks.training, training_camera, config)
+    camera, test_camera = (partial(_render_scaled, c) for c in get_cameras(model.input_shape[1]))
+    training_log = _train_network(model, walks.training, camera, config) if config else {}
     segment = walks.training[: _CALIBRATION_FRAMES_PER_OUTPUT * model.output_shape[1]]
-    calibrate(model, SeriesBatches(segment, _INFERENCE_BATCH_SIZE, transform=training_camera))
-    labelled_features = predict_features(training_camera, walks.labelled)
-    test_features = predict_features(test_camera, walks.test)
+    calibrate(model, SeriesBatches(segment, _INFERENCE_BATCH_SIZE, transform=camera))
+    labelled_features = predict_features(model, camera, _INFERENCE_BATCH_SIZE, walks.labelled)
+    test_features = predict_features(model, test_camera, _INFERENCE_BATCH_SIZE, walks.test)
     return _score_features(labelled_features, test_features, walks) | training_log
 
 
@@ -99,7 +122,7 @@ def _expand_fourier_basis(poses: Poses) -> NDArray[np.float64]:
     return (position_basis[:, :, None] * angle_basis[:, None]).reshape(len(poses), -1)[:, 1:]
 
 
-def _render_scaled_frames(camera: Camera, poses: Poses) -> NDArray[np.float32]:
+def _render_scaled(camera: Camera, poses: Poses) -> NDArray[np.float32]:
     return np.divide(camera(poses), _PIXEL_SCALE, dtype=np.float32)
 
 
@@ -117,13 +140,11 @@ def _train_network(
     return {"step_seconds": epoch_seconds / config.epoch_steps, "loss": loss}
 
 
-def _score_features(
-    labelled_features: NDArray[Any], test_features: NDArray[Any], walks: Walks
-) -> dict[str, Any]:
-    predicted = predict_poses(labelled_features, walks.labelled, test_features)
+def _score_features(labelled_features: Any, test_features: Any, walks: Walks) -> dict[str, Any]:
+    predicted = readout.predict_poses(labelled_features, walks.labelled, test_features)
     return {
         "n_outputs": test_features.shape[1],
-        **compute_pose_errors(predicted, walks.test),
+        **readout.compute_pose_errors(predicted, walks.test),
         "deltas": delta_values(test_features, whiten=True),
         "predicted": predicted,
     }

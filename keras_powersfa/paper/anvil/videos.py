@@ -1,45 +1,16 @@
 """The anvil experiment's data: training and test walks, and the cameras that render them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from sklearn.datasets import load_sample_image
 
 from keras_powersfa.datasets.anvil import AnvilCamera, random_walk
-
-Poses = NDArray[np.float64]
-Camera = Callable[[Poses], NDArray[Any]]
-
-_TEST_SEED_OFFSET = 100
+from keras_powersfa.paper.readout import TEST_SEED_OFFSET, Camera, Walks
 
 
-@dataclass(frozen=True)
-class Walks:
-    """The poses of one trial.
-
-    Attributes:
-        training: The walk whose images train the models. The models never receive the poses.
-        labelled: The subset of `training` on which the read-out regression is fitted.
-        test: An independent walk, on which the models are scored.
-    """
-
-    training: Poses
-    labelled: Poses
-    test: Poses
-
-
-@dataclass(frozen=True)
-class Cameras:
-    """The functions that map poses to model inputs.
-
-    Attributes:
-        training: Used for the training and the labelled poses.
-        test: Used for the test poses.
-    """
+class Cameras(NamedTuple):
+    """The functions that map poses to model inputs. `training` also renders the labelled poses."""
 
     training: Camera
     test: Camera
@@ -49,7 +20,7 @@ def make_walks(n_training: int, n_scored: int, seed: int) -> Walks:
     """Samples a training walk, `n_scored` evenly spaced poses of it, and `n_scored` test poses."""
     training = random_walk(n_training, seed=seed)
     labelled = training[:: n_training // n_scored][:n_scored]
-    return Walks(training, labelled, test=random_walk(n_scored, seed=_TEST_SEED_OFFSET + seed))
+    return Walks(training, labelled, test=random_walk(n_scored, seed=TEST_SEED_OFFSET + seed))
 
 
 @cache

@@ -1,6 +1,5 @@
 """Section 6.3 for any object: embed its views in three dimensions, and score the cylinder."""
 
-import dataclasses
 import hashlib
 import os
 from collections.abc import Mapping
@@ -15,15 +14,10 @@ from sklearn.decomposition import PCA
 from keras_powersfa.baselines import GraphSFA
 from keras_powersfa.datasets.views import Views
 from keras_powersfa.estimator import GraphPowerSFA
-from keras_powersfa.paper.cylinder.figures import plot_cylinder, plot_sample_views
-from keras_powersfa.paper.cylinder.networks import (
-    N_FEATURES,
-    ViewTrainingConfig,
-    embed_views,
-    standardize_images,
-)
-from keras_powersfa.paper.cylinder.scores import SCORE_TITLES, score_embedding
-from keras_powersfa.paper.harness.report import print_table, summarize_runs
+from keras_powersfa.paper.cylinder import figures, networks
+from keras_powersfa.paper.cylinder.networks import N_FEATURES, standardize_images
+from keras_powersfa.paper.cylinder.scores import SCORE_COLUMNS, Rows, score_embedding
+from keras_powersfa.paper.harness.report import Runs, print_runs
 from keras_powersfa.paper.harness.store import Experiment
 
 TRAINING_FRACTION = 660 / 972
@@ -40,8 +34,6 @@ _MODEL_TITLES = {
     "graph_sfa": "Linear graph SFA",
 }
 
-Rows = NDArray[np.intp]
-
 
 def run_cylinder(
     name: str,
@@ -49,7 +41,7 @@ def run_cylinder(
     views: Views,
     *,
     credit: str,
-    configs: Mapping[str, ViewTrainingConfig],
+    configs: Mapping[str, networks.ViewTrainingConfig],
     include_lighting_split: bool = True,
 ) -> dict[str, Any]:
     """Trains each model on a training subset of the views, and scores it on the test subset.
@@ -81,61 +73,46 @@ def run_cylinder(
             f"{height}×{width} pixels."
         )
     graph = views.neighbor_graph()
+    checksum = hashlib.sha256(b"".join(a.tobytes() for a in vars(views).values())).hexdigest()
     settings = {
-        "data": {"credit": credit, "sha256": _compute_checksum(views), "shape": views.images.shape},
+        "data": {"credit": credit, "sha256": checksum, "shape": views.images.shape},
         "pca_sizes": _PCA_SIZES,
         "networks": configs,
     }
     experiment = Experiment(name, output_directory, settings)
-    experiment.save_figure("figure5_views", plot_sample_views(views, credit))
+    experiment.save_figure("figure5_views", figures.plot_sample_views(views, credit))
 
-    def run_seeds(
-        split_name: str, model: str, compute: Any, n_seeds: int
-    ) -> list[dict[str, float]]:
-        runs = []
-        for seed in range(n_seeds):
-            training_rows, test_rows = _SPLIT_FUNCTIONS[split_name](views, seed)
-            key = f"{split_name} split, {model}, seed {seed}"
-            trial = experiment.run_trial(key, partial(compute, training_rows, seed), seed=seed)
-            features = trial["features"]
-            scores = score_embedding(features, views, training_rows, test_rows)
-            runs.append(scores | {"seconds": trial["seconds"]})
-            if (split_name, seed) == ("random", 0):
-                figure = plot_cylinder(
-                    features, views, training_rows, test_rows, _MODEL_TITLES[model]
-                )
-                experiment.save_figure(f"figures6_7_{model}", figure, dpi=100)
-        return runs
+    def run_seeds(split: str, model: str, embed: Any, count: int) -> Runs:
+        rows = [_SPLIT_FUNCTIONS[split](views, seed) for seed in range(count)]
+        key, title = f"{split} split, {model}", _MODEL_TITLES[model]
+        runs = experiment.run_seeds(key, lambda seed: embed(rows[seed][0], seed), count)
+        if split == "random":
+            figure = figures.plot_cylinder(runs[0]["features"], views, *rows[0], title)
+            experiment.save_figure(f"figures6_7_{model}", figure, dpi=100)
+        return [
+            score_embedding(run["features"], views, *rows[seed]) | {"seconds": run["seconds"]}
+            for seed, run in enumerate(runs)
+        ]
 
-    summary: dict[str, dict[str, Any]] = {}
+    summary: dict[str, dict[str, Runs]] = {}
     max_seed_count = max(config.n_seeds for config in configs.values())
-    has_enough_lightings = len(np.unique(views.lighting)) >= 2 * _TEST_LIGHTING_COUNT
-    use_all_splits = include_lighting_split and has_enough_lightings
-    for split_name in _SPLIT_FUNCTIONS if use_all_splits else ["random"]:
-        models = summary[split_name] = {}
+    include_lighting_split &= len(np.unique(views.lighting)) >= 2 * _TEST_LIGHTING_COUNT
+    for split in _SPLIT_FUNCTIONS if include_lighting_split else ["random"]:
+        models = summary[split] = {}
         for model, config in configs.items():
-            if split_name == "random" or not config.n_iterations:
-                compute = partial(embed_views, model, config, views.images, graph)
-                models[model] = run_seeds(split_name, model, compute, config.n_seeds)
+            if split == "random" or not config.n_iterations:
+                embed = partial(networks.embed_views, model, config, views.images, graph)
+                models[model] = run_seeds(split, model, embed, config.n_seeds)
         for model, fit_model in (("estimator", _fit_estimator), ("graph_sfa", _fit_graph_sfa)):
-            models[model] = run_seeds(
-                split_name, model, partial(fit_model, views, graph), max_seed_count
-            )
-    _print_summary(summary)
-    return experiment.finish(summary)
-
-
-def _print_summary(summary: dict[str, dict[str, Any]]) -> None:
-    decimals = {key: 3 if key.startswith("r2") else 1 for key in SCORE_TITLES} | {"seconds": 0}
-    print_table(
+            embed = partial(fit_model, views, graph)
+            models[model] = run_seeds(split, model, embed, max_seed_count)
+    print_runs(
         f"Linear read-out of {N_FEATURES} features on the test images: mean and standard deviation",
-        ["Split", "Model", "Seeds", *SCORE_TITLES.values(), "Seconds"],
-        [
-            [split_name, _MODEL_TITLES[model], *summarize_runs(runs, decimals)]
-            for split_name, models in summary.items()
-            for model, runs in models.items()
-        ],
+        ["Split", "Model"],
+        {(s, _MODEL_TITLES[model]): runs for s in summary for model, runs in summary[s].items()},
+        SCORE_COLUMNS | {"seconds": ("Seconds", ".0f")},
     )
+    return experiment.save_summary(summary)
 
 
 def split_rows(rows: Rows, fraction: float, seed: int) -> tuple[Rows, Rows]:
@@ -204,10 +181,3 @@ def _fit_graph_sfa(
         "n_principal_components": best_size,
         "validation_mean_r2": mean_r2_by_size,
     }
-
-
-def _compute_checksum(views: Views) -> str:
-    digest = hashlib.sha256()
-    for field in dataclasses.fields(views):
-        digest.update(getattr(views, field.name).tobytes())
-    return digest.hexdigest()

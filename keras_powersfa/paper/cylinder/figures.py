@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from scipy.linalg import orthogonal_procrustes
 
 from keras_powersfa.datasets.views import Views
-from keras_powersfa.paper.cylinder.scores import compute_cylinder_coordinates
+from keras_powersfa.paper.cylinder.scores import Rows, compute_cylinder_coordinates
 from keras_powersfa.paper.harness.report import create_figure
 from keras_powersfa.plots import plot_embedding
 
@@ -32,11 +32,7 @@ def plot_sample_views(views: Views, credit: str) -> Figure:
 
 
 def plot_cylinder(
-    features: NDArray[np.floating],
-    views: Views,
-    training_rows: NDArray[np.intp],
-    test_rows: NDArray[np.intp],
-    title: str,
+    features: NDArray[np.floating], views: Views, training_rows: Rows, test_rows: Rows, title: str
 ) -> Figure:
     """Plots Figure 6 (top, coloured by azimuth) and Figure 7 (bottom, by elevation)."""
     points = _align_embedding(features, views, training_rows)
@@ -65,7 +61,7 @@ def plot_cylinder(
 
 
 def _align_embedding(
-    features: NDArray[np.floating], views: Views, training_rows: NDArray[np.intp]
+    features: NDArray[np.floating], views: Views, training_rows: Rows
 ) -> NDArray[np.floating]:
     """Applies an orthogonal transform to `features` so that elevation is the third axis.
 

@@ -12,11 +12,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from keras_powersfa import GraphBatches, Whitening, calibrate
-from keras_powersfa.paper.architectures import (
-    build_mobilenet,
-    build_power_whitening,
-    initialize_near_linear,
-)
+from keras_powersfa.paper import architectures
 from keras_powersfa.paper.harness.training import TrainingConfig, refresh_batch_normalization
 
 N_FEATURES = 3
@@ -50,13 +46,6 @@ PAPER_CONFIGS = {
 }
 
 
-def build_mobilenet_v2(shape: tuple[int, ...]) -> keras.Model:
-    """Builds the network that the paper cites. Its Keras version has no depth multiplier."""
-    return keras.applications.MobileNetV2(
-        shape, alpha=0.5, include_top=False, weights=None, pooling="avg"
-    )
-
-
 def build_small_cnn(shape: tuple[int, ...]) -> keras.Model:
     """Builds four strided convolutions and a dense layer, on the image downsampled by 2."""
     convolutions = [
@@ -69,8 +58,8 @@ def build_small_cnn(shape: tuple[int, ...]) -> keras.Model:
 
 NETWORKS: dict[str, Callable[[tuple[int, ...]], keras.Model]] = {
     "small_cnn": build_small_cnn,
-    "mobilenet": build_mobilenet,
-    "mobilenet_v2": build_mobilenet_v2,
+    "mobilenet": architectures.build_mobilenet,
+    "mobilenet_v2": partial(architectures.build_mobilenet, depth_multiplier=None),
 }
 
 
@@ -85,21 +74,15 @@ def embed_views(
     """Trains one of `NETWORKS` on `training_rows`, and returns the features of all images."""
     x = standardize_images(images)
     x_train, training_graph = x[training_rows], graph[training_rows][:, training_rows]
-    backbone = initialize_near_linear(NETWORKS[network](x.shape[1:]))
-    whitening = build_power_whitening(config.n_iterations) if config.n_iterations else Whitening()
-    model = keras.Sequential(
-        [keras.Input(x.shape[1:]), backbone, layers.Dense(N_FEATURES), whitening]
-    )
+    backbone = architectures.initialize_near_linear(NETWORKS[network](x.shape[1:]))
+    count = config.n_iterations
+    whitening = architectures.build_power_whitening(count) if count else Whitening()
+    head = [layers.Dense(N_FEATURES), whitening]
+    model = keras.Sequential([keras.Input(x.shape[1:]), backbone, *head])
     rng = np.random.default_rng(seed)
-    make_batches = partial(
-        GraphBatches,
-        x_train,
-        training_graph,
-        seed=seed,
-        run_length=config.run_length,
-        augment=lambda batch: shift_images_randomly(batch, config.max_shift, rng),
-    )
-    loss = config.train_model(model, make_batches)
+    augment = partial(shift_images_randomly, max_shift=config.max_shift, rng=rng)
+    options: Any = {"seed": seed, "run_length": config.run_length, "augment": augment}
+    loss = config.train_model(model, partial(GraphBatches, x_train, training_graph, **options))
     batch_count = -(-len(x_train) // _NORMALIZATION_BATCH_SIZE)
     refresh_batch_normalization(backbone, np.array_split(rng.permutation(x_train), batch_count))
     deltas = calibrate(model, GraphBatches(x_train, training_graph, config.batch_size))
@@ -124,13 +107,7 @@ def shift_images_randomly(
     images: NDArray[Any], max_shift: int, rng: np.random.Generator
 ) -> NDArray[Any]:
     """Shifts each image by up to `max_shift` pixels per direction, with edge padding."""
-    height, width = images.shape[1:3]
-    margin = (max_shift, max_shift)
-    padded = np.pad(images, [(0, 0), margin, margin, (0, 0)], mode="edge")
-    corners = rng.integers(2 * max_shift + 1, size=(len(images), 2))
-    return np.stack(
-        [
-            padded[i, top : top + height, left : left + width]
-            for i, (top, left) in enumerate(corners)
-        ]
-    )
+    padded = np.pad(images, [(0, 0), *[(max_shift, max_shift)] * 2, (0, 0)], mode="edge")
+    tops, lefts = rng.integers(2 * max_shift + 1, size=(len(images), 2)).T
+    crops = np.lib.stride_tricks.sliding_window_view(padded, images.shape[1:], axis=(1, 2, 3))
+    return crops[np.arange(len(images)), tops, lefts, 0]

@@ -7,12 +7,14 @@ from sklearn.metrics import r2_score
 
 from keras_powersfa.datasets.views import Views
 
-SCORE_TITLES = {
-    "r2_cos_azimuth": "R² cos",
-    "r2_sin_azimuth": "R² sin",
-    "r2_elevation": "R² elevation",
-    "median_azimuth_error_deg": "Median azimuth error (°)",
+SCORE_COLUMNS = {
+    "r2_cos_azimuth": ("R² cos", ".3f"),
+    "r2_sin_azimuth": ("R² sin", ".3f"),
+    "r2_elevation": ("R² elevation", ".3f"),
+    "median_azimuth_error_deg": ("Median azimuth error (°)", ".1f"),
 }
+
+Rows = NDArray[np.intp]
 
 
 def compute_cylinder_coordinates(views: Views) -> NDArray[np.float64]:
@@ -22,19 +24,13 @@ def compute_cylinder_coordinates(views: Views) -> NDArray[np.float64]:
 
 
 def score_embedding(
-    features: NDArray[np.floating],
-    views: Views,
-    training_rows: NDArray[np.intp],
-    test_rows: NDArray[np.intp],
+    features: NDArray[np.floating], views: Views, training_rows: Rows, test_rows: Rows
 ) -> dict[str, float]:
     """Fits a linear read-out on `training_rows`, and returns its scores on `test_rows`."""
     targets = compute_cylinder_coordinates(views)
-    predicted = (
-        LinearRegression()
-        .fit(features[training_rows], targets[training_rows])
-        .predict(features[test_rows])
-    )
+    regression = LinearRegression().fit(features[training_rows], targets[training_rows])
+    predicted = regression.predict(features[test_rows])
     azimuth = np.rad2deg(np.arctan2(predicted[:, 1], predicted[:, 0]))
     error = np.abs((azimuth - views.azimuth_deg[test_rows] + 180) % 360 - 180)
     values = [*r2_score(targets[test_rows], predicted, multioutput="raw_values"), np.median(error)]
-    return dict(zip(SCORE_TITLES, map(float, values), strict=True))
+    return dict(zip(SCORE_COLUMNS, map(float, values), strict=True))

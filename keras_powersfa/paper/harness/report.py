@@ -8,6 +8,9 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+Runs = list[dict[str, Any]]
+"""The results of one trial, for each seed."""
+
 
 def create_figure(width: float, height: float) -> Figure:
     """Returns an empty figure of that size in inches. It bypasses pyplot: no display, no close."""
@@ -33,13 +36,30 @@ def label_log_axis(ax: Axes) -> None:
     ax.yaxis.set_minor_formatter(ticker.NullFormatter())
 
 
-def format_mean_and_std(values: Sequence[float], decimals: int) -> str:
-    """Formats `values` as "mean ± standard deviation", or as the mean if there is only one."""
-    mean = f"{np.mean(values):.{decimals}f}"
-    return f"{mean} ± {np.std(values, ddof=1):.{decimals}f}" if len(values) > 1 else mean
+def aggregate_runs(runs: Runs, keys: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """Returns the `mean`, `std`, `min` and `max` over `runs` of each result in `keys`."""
+    functions = {name: getattr(np, name) for name in ("mean", "std", "min", "max")}
+    values = {key: [run[key] for run in runs] for key in keys}
+    return {key: {name: f(values[key], axis=0) for name, f in functions.items()} for key in values}
 
 
-def summarize_runs(runs: Sequence[Mapping[str, Any]], decimals: Mapping[str, int]) -> list[str]:
-    """Returns table cells: the run count, then the mean and spread of each key of `decimals`."""
-    cells = [format_mean_and_std([run[key] for run in runs], n) for key, n in decimals.items()]
-    return [str(len(runs)), *cells]
+def print_runs(
+    title: str, header: list[str], rows: Mapping[Any, Runs], columns: Any, ddof: int = 1
+) -> None:
+    """Prints the mean and the standard deviation of results over seeds.
+
+    Args:
+        title: The table's title.
+        header: The titles of the first columns.
+        rows: Maps a tuple with the cells of those columns to the runs of that row.
+        columns: Maps the key of each result to its column's title and its number format.
+        ddof: As for `numpy.std`.
+    """
+
+    def format_cell(runs: Runs, key: str) -> str:
+        values, spec = [run[key] for run in runs], columns[key][1]
+        spread = f" ± {np.std(values, ddof=ddof):{spec}}" if len(runs) > 1 else ""
+        return f"{np.mean(values):{spec}}{spread}"
+
+    cells = [[*k, len(runs), *(format_cell(runs, c) for c in columns)] for k, runs in rows.items()]
+    print_table(title, [*header, "Seeds", *(name for name, _ in columns.values())], cells)

@@ -8,6 +8,7 @@ import os
 import platform
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,12 @@ import keras
 import numpy as np
 from matplotlib.figure import Figure
 
+from keras_powersfa.paper.harness.report import Runs
+
 RESULTS_FILENAME = "results.json"
-_ARCHIVE_DIRECTORY_NAME = "earlier"
 # Increment when a code change alters the results for equal settings, to invalidate stored trials.
-_REVISION = 3
-_VERSIONED_PACKAGES = ("keras-powersfa", "keras", "numpy", "scipy", "mdp", "scikit-learn")
+_REVISION = 4
+_MODULES = {"keras-powersfa": "keras_powersfa", "scikit-learn": "sklearn"}
 
 
 class Experiment:
@@ -49,16 +51,13 @@ class Experiment:
             "versions": _get_versions(),
         }
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode())
-        self.name = name
+        self.name, self._fingerprint = name, digest.hexdigest()[:12]
         self.output_directory = Path(output_directory).expanduser()
-        self._fingerprint = digest.hexdigest()[:12]
+        self._archive_directory = self.output_directory / "earlier"
         self.output_directory.mkdir(parents=True, exist_ok=True)
         self._archive_other_run()
         if not (self.output_directory / RESULTS_FILENAME).exists():
-            _move_run(
-                self.output_directory / _ARCHIVE_DIRECTORY_NAME / self._fingerprint,
-                self.output_directory,
-            )
+            _move_run(self._archive_directory / self._fingerprint, self.output_directory)
         self._record = _read_record(self.output_directory) or {
             **identity,
             "fingerprint": self._fingerprint,
@@ -109,6 +108,13 @@ class Experiment:
             self._write_record()
         return {name: value for name, value in trials[key].items() if name != "arrays"} | arrays
 
+    def run_seeds(self, key: str, compute: Callable[[int], Mapping[str, Any]], count: int) -> Runs:
+        """Runs the trial `compute(seed)` for each seed below `count`."""
+        return [
+            self.run_trial(f"{key}, seed {seed}", partial(compute, seed), seed=seed)
+            for seed in range(count)
+        ]
+
     def save_figure(self, name: str, figure: Figure, *, dpi: int = 120) -> None:
         """Writes `figure` to `<name>.png` in the output directory."""
         filename = f"{name}.png"
@@ -117,12 +123,10 @@ class Experiment:
         self._write_record()
         figure.savefig(self.output_directory / filename, dpi=dpi)
 
-    def finish(self, summary: Mapping[str, Any]) -> dict[str, Any]:
+    def save_summary(self, summary: Mapping[str, Any]) -> dict[str, Any]:
         """Marks the run as complete, stores `summary`, and returns the `results.json` record."""
-        for duration_key in ("seconds", "cpu_seconds"):
-            self._record[duration_key] = round(
-                sum(t[duration_key] for t in self._record["trials"].values()), 1
-            )
+        for key in ("seconds", "cpu_seconds"):
+            self._record[key] = round(sum(t[key] for t in self._record["trials"].values()), 1)
         self._record.update(complete=True, summary=_convert_to_json_types(summary))
         self._write_record()
         filenames = ", ".join([*self._record["figures"], RESULTS_FILENAME])
@@ -133,22 +137,16 @@ class Experiment:
         # Another process may have written to the directory since the last call.
         self._archive_other_run()
         temporary_path = self.output_directory / f".{RESULTS_FILENAME}.{os.getpid()}"
-        temporary_path.write_text(
-            json.dumps(self._record, indent=1, allow_nan=False), encoding="utf-8"
-        )
+        temporary_path.write_text(json.dumps(self._record, indent=1, allow_nan=False), "utf-8")
         temporary_path.replace(self.output_directory / RESULTS_FILENAME)
 
     def _archive_other_run(self) -> None:
         """Archives the run in the output directory if its fingerprint differs from this run's."""
         record = _read_record(self.output_directory)
         if record and record["fingerprint"] != self._fingerprint:
-            archive_directory = (
-                self.output_directory / _ARCHIVE_DIRECTORY_NAME / record["fingerprint"]
-            )
-            _move_run(self.output_directory, archive_directory)
-            self._print_progress(
-                f"moved results of other settings or versions to {archive_directory}"
-            )
+            directory = self._archive_directory / record["fingerprint"]
+            _move_run(self.output_directory, directory)
+            self._print_progress(f"moved results of other settings or versions to {directory}")
 
     def _print_progress(self, message: str) -> None:
         print(f"[{self.name}] {message}", flush=True)
@@ -167,14 +165,10 @@ def _read_arrays(arrays_path: Path, names: list[str]) -> dict[str, np.ndarray] |
 
 
 def _get_versions() -> dict[str, str]:
-    packages = (*_VERSIONED_PACKAGES, keras.backend.backend())
-    return {"python": platform.python_version(), **{p: _get_version(p) for p in packages}}
-
-
-def _get_version(package: str) -> str:
     # Prefer `__version__`: metadata lookup fails for an uninstalled checkout or tensorflow-cpu.
-    module = {"keras-powersfa": "keras_powersfa", "scikit-learn": "sklearn"}.get(package, package)
-    return metadata.version(package) if package == "mdp" else str(__import__(module).__version__)
+    packages = (*_MODULES, "keras", "numpy", "scipy", keras.backend.backend())
+    versions = {name: str(__import__(_MODULES.get(name, name)).__version__) for name in packages}
+    return {"python": platform.python_version(), "mdp": metadata.version("mdp"), **versions}
 
 
 def _convert_to_json_types(value: Any) -> Any:

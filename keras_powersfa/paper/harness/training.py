@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 from tqdm import tqdm
+from tqdm.keras import TqdmCallback
 
 from keras_powersfa._backend.compilation import compile_model
 from keras_powersfa._backend.feeding import Feeder
@@ -65,35 +66,22 @@ class TrainingConfig:
             steps_per_execution=epoch_steps if is_tabular else 1,
             is_small_mlp=is_tabular,
         )
-        with tqdm(total=epochs, unit="epoch", leave=False, mininterval=1) as progress_bar:
-
-            def update_progress_bar(epoch: int, logs: Mapping[str, float]) -> None:
-                progress_bar.set_postfix(logs, refresh=False)
-                progress_bar.update()
-
-            callbacks = [
-                *callbacks,
-                keras.callbacks.LambdaCallback(on_epoch_end=update_progress_bar),
-            ]
-            return model.fit(
-                Feeder().load(batches),
-                epochs=epochs,
-                steps_per_epoch=epoch_steps,
-                callbacks=callbacks,
-                verbose=0,
-                shuffle=False,
-            ).history["loss"]
+        progress_bar = TqdmCallback(epochs, verbose=0, tqdm_class=tqdm, leave=False, mininterval=1)
+        return model.fit(
+            Feeder().load(batches),
+            epochs=epochs,
+            steps_per_epoch=epoch_steps,
+            callbacks=[*callbacks, progress_bar],
+            verbose=0,
+            shuffle=False,
+        ).history["loss"]
 
 
 def refresh_batch_normalization(backbone: keras.Model, batches: Iterable[Any]) -> None:
     """Replaces the moving statistics, which lag behind the weights, by averages over `batches`."""
-    layers = [
-        layer for layer in backbone.layers if isinstance(layer, keras.layers.BatchNormalization)
-    ]
-    if not layers:
-        return
+    layers = [w for w in backbone.layers if isinstance(w, keras.layers.BatchNormalization)]
     momenta = [layer.momentum for layer in layers]
-    for batch_index, batch in enumerate(batches):
+    for batch_index, batch in enumerate(batches if layers else []):
         for layer in layers:
             layer.momentum = batch_index / (batch_index + 1)
         backbone(batch, training=True)

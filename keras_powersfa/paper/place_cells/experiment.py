@@ -1,7 +1,6 @@
 """The place-cell experiment's settings, trials and tables."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,23 +11,12 @@ from keras_powersfa._data.validation import validate_integer
 from keras_powersfa.baselines import HierarchicalSFA
 from keras_powersfa.datasets.arena import random_walk, render_frames
 from keras_powersfa.estimator import PowerSFA
-from keras_powersfa.paper.harness.report import print_table, summarize_runs
+from keras_powersfa.paper.harness.report import print_runs
 from keras_powersfa.paper.harness.store import Experiment
 from keras_powersfa.paper.harness.training import TrainingConfig
-from keras_powersfa.paper.place_cells import figures, scores
-from keras_powersfa.paper.place_cells.trials import (
-    N_FEATURES,
-    run_estimator_trial,
-    run_mobilenet_trial,
-    run_true_pose_trial,
-)
-from keras_powersfa.paper.place_cells.videos import (
-    HEAD_DIRECTION,
-    PLACE,
-    Motion,
-    Walks,
-    make_walks,
-)
+from keras_powersfa.paper.place_cells import figures, scores, trials
+from keras_powersfa.paper.place_cells.videos import HEAD_DIRECTION, PLACE, Motion, make_walks
+from keras_powersfa.paper.readout import Walks
 
 # Keras's MobileNet needs at least 32 rows of pixels.
 _MIN_WIDTH = 64
@@ -53,17 +41,21 @@ class Settings:
         frame_count: The length of each video.
         width: The width of a frame in pixels. Its height is half of that.
         mobilenet: The training of MobileNet. None skips it.
+        options: Further arguments of `PowerSFA`, and of `HierarchicalSFA`.
     """
 
     n_seeds: int
     frame_count: int
     width: int
     mobilenet: TrainingConfig | None
+    options: tuple[dict[str, Any], dict[str, Any]] = {}, {}
 
 
 _MOBILENET = TrainingConfig(2000, batch_size=256, learning_rate=3e-3, epoch_steps=50)
 FULL = Settings(n_seeds=3, frame_count=100_000, width=_MIN_WIDTH, mobilenet=_MOBILENET)
-QUICK = Settings(n_seeds=1, frame_count=30_000, width=_MIN_WIDTH, mobilenet=None)
+ONE_SEED = Settings(n_seeds=1, frame_count=30_000, width=_MIN_WIDTH, mobilenet=None)
+_QUICK_OPTIONS = {"max_epochs": 5}, {"width": 12, "max_patches": 100_000}
+QUICK = Settings(n_seeds=1, frame_count=15_000, width=32, mobilenet=None, options=_QUICK_OPTIONS)
 
 
 class _Run(NamedTuple):
@@ -75,7 +67,7 @@ class _Run(NamedTuple):
     scores: dict[str, float]
 
 
-def run(
+def run_experiment(
     out: str | os.PathLike[str],
     quick: bool = False,
     *,
@@ -88,6 +80,7 @@ def run(
     Args:
         out: The output directory. A repeated run reuses the finished trials.
         quick: Whether to use one shorter video, and to skip MobileNet unless `steps` is given.
+            Without any of the next three options, the frames and estimators are smaller too.
         frames: The length of the video, from 10,000 to ten million. The paper's is 250,000.
         width: The width of a frame, an even number of pixels from 64 to the paper's 240.
         steps: MobileNet's number of batches. Above 50, use a multiple of 50.
@@ -98,7 +91,8 @@ def run(
     Raises:
         ValueError: If `frames`, `width` or `steps` is out of range.
     """
-    settings = _resolve_settings(QUICK if quick else FULL, frames, width, steps)
+    quick_settings = QUICK if (frames, width, steps) == (None, None, None) else ONE_SEED
+    settings = _resolve_settings(quick_settings if quick else FULL, frames, width, steps)
     # Rendering validates the width, so it precedes any change to the output directory.
     frames_figure = figures.plot_frames(random_walk(4, seed=0), settings.width)
     experiment = Experiment("place_cells", out, settings)
@@ -106,20 +100,17 @@ def run(
 
     place = _run_models(experiment, "place", PLACE, settings)
     _save_place_figures(experiment, {name: runs[0] for name, runs in place.items()})
-    head_direction = _run_models(
+    head = _run_models(
         experiment, "head direction", HEAD_DIRECTION, replace(settings, n_seeds=1, mobilenet=None)
     )
-    curves = {name: runs[0].responses for name, runs in head_direction.items()}
+    curves = {name: runs[0].responses for name, runs in head.items()}
     experiment.save_figure("head_direction_cells", figures.plot_tuning_curves(curves), dpi=90)
 
-    _print_scores("Place cells: the heading changes fast", place)
-    _print_scores("Head-direction cells: the position changes fast", head_direction)
-    return experiment.finish(
-        {
-            walk_name: {name: [run.scores for run in runs] for name, runs in models.items()}
-            for walk_name, models in (("place", place), ("head direction", head_direction))
-        }
-    )
+    summary = {
+        "place": _report_scores("Place cells: the heading changes fast", place),
+        "head direction": _report_scores("Head-direction cells: the position changes fast", head),
+    }
+    return experiment.save_summary(summary)
 
 
 def _resolve_settings(
@@ -137,22 +128,18 @@ def _resolve_settings(
     return settings
 
 
-def _define_trials(
-    motion: Motion, settings: Settings, walks: Walks, seed: int
-) -> dict[str, Callable[[], dict[str, Any]]]:
-    camera = partial(render_frames, width=settings.width)
-    estimators = {
-        "PowerSFA": PowerSFA(N_FEATURES, random_state=seed),
-        "HierarchicalSFA": HierarchicalSFA(N_FEATURES),
+def _define_trials(motion: Motion, settings: Settings, walks: Walks, seed: int) -> dict[str, Any]:
+    camera, count = partial(render_frames, width=settings.width), trials.N_FEATURES
+    powersfa, hierarchical = settings.options
+    run_estimator = partial(trials.run_estimator_trial, walks=walks, transform=camera)
+    config: Any = settings.mobilenet
+    mobilenet = partial(trials.run_mobilenet_trial, config, settings.width, walks, seed)
+    return {
+        **({"MobileNet": mobilenet} if config and seed == 0 else {}),
+        "PowerSFA": partial(run_estimator, PowerSFA(count, random_state=seed, **powersfa)),
+        "HierarchicalSFA": partial(run_estimator, HierarchicalSFA(count, **hierarchical)),
+        "True pose": partial(trials.run_true_pose_trial, motion, walks),
     }
-    trials: dict[str, Callable[[], dict[str, Any]]] = {}
-    if settings.mobilenet is not None and seed == 0:
-        trials["MobileNet"] = partial(
-            run_mobilenet_trial, settings.mobilenet, settings.width, walks, seed
-        )
-    for name, estimator in estimators.items():
-        trials[name] = partial(run_estimator_trial, estimator, walks, camera)
-    return trials | {"True pose": partial(run_true_pose_trial, motion, walks)}
 
 
 def _run_models(
@@ -180,9 +167,7 @@ def _score_trial(trial: dict[str, Any], motion: Motion, walks: Walks) -> _Run:
 
 
 def _save_place_figures(experiment: Experiment, runs: dict[str, _Run]) -> None:
-    slow_maps = {
-        name: scores.compute_activation_maps(run.slow["grid"]) for name, run in runs.items()
-    }
+    slow_maps = {name: scores.compute_activation_maps(runs[name].slow["grid"]) for name in runs}
     sparse_maps = {name: run.responses for name, run in runs.items()}
     sparse_grids = {name: run.sparse["grid"] for name, run in runs.items()}
     for name, figure in {
@@ -194,13 +179,11 @@ def _save_place_figures(experiment: Experiment, runs: dict[str, _Run]) -> None:
         experiment.save_figure(name, figure, dpi=90)
 
 
-def _print_scores(title: str, models: dict[str, list[_Run]]) -> None:
-    columns = dict.fromkeys(_SCORE_TITLES, 1) | {"seconds": 0}
-    print_table(
-        f"{title}. Mean and standard deviation over seeds, on test poses",
-        ["Model", "Seeds", *_SCORE_TITLES.values(), "Seconds"],
-        [
-            [name, *summarize_runs([run.scores for run in runs], columns)]
-            for name, runs in models.items()
-        ],
-    )
+def _report_scores(title: str, models: dict[str, list[_Run]]) -> dict[str, Any]:
+    """Prints a table, and returns the scores of each model's runs."""
+    summary = {name: [run.scores for run in runs] for name, runs in models.items()}
+    columns = {key: (name, ".1f") for key, name in _SCORE_TITLES.items()}
+    title += ". Mean and standard deviation over seeds, on test poses"
+    rows = {(name,): runs for name, runs in summary.items()}
+    print_runs(title, ["Model"], rows, columns | {"seconds": ("Seconds", ".0f")})
+    return summary

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from keras_powersfa.datasets.arena import render_frames
 from keras_powersfa.paper.harness.report import create_figure
 from keras_powersfa.paper.place_cells.scores import TUNING_BIN_EDGES, compute_activation_maps
-from keras_powersfa.paper.place_cells.videos import HEADINGS, Poses
+from keras_powersfa.paper.place_cells.videos import HEADINGS
+from keras_powersfa.paper.readout import Poses
 
 Array = NDArray[Any]
 
 _SLOW_STYLE = {"cmap": "RdBu_r", "vmin": -3, "vmax": 3}
 _SPARSE_STYLE = {"cmap": "magma", "vmin": -1, "vmax": 6}
-_COLORBAR_LABEL = "Standard deviations"
 
 
 def plot_frames(poses: Poses, width: int) -> Figure:
@@ -45,7 +45,8 @@ def plot_sparse_maps(maps_by_model: Mapping[str, Array]) -> Figure:
 def plot_place_fields(maps: Array) -> Figure:
     """Plots one model's (features, y, x) maps of sparse features in two rows."""
     figure = create_figure(9, 2.3)
-    _draw_maps(figure, figure.subplots(2, len(maps) // 2).flat, _sort_maps_by_peak(maps))
+    axes = figure.subplots(2, len(maps) // 2)
+    _draw_maps(figure, axes.flat, _sort_maps_by_peak(maps), _SPARSE_STYLE)
     return figure
 
 
@@ -94,10 +95,8 @@ def _plot_map_rows(rows: Mapping[str, Array], style: dict[str, Any], title: str)
     return figure
 
 
-def _draw_maps(
-    figure: Figure, axes: Iterable[Axes], maps: Array, style: dict[str, Any] = _SPARSE_STYLE
-) -> None:
+def _draw_maps(figure: Figure, axes: Iterable[Axes], maps: Array, style: dict[str, Any]) -> None:
     for ax, values in zip(axes, maps, strict=True):
         image = ax.imshow(values, origin="lower", **style)
         ax.set(xticks=[], yticks=[])
-    figure.colorbar(image, ax=figure.axes, label=_COLORBAR_LABEL, extend="both", pad=0.01)
+    figure.colorbar(image, ax=figure.axes, label="Standard deviations", extend="both", pad=0.01)

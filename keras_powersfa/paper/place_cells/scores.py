@@ -9,8 +9,8 @@ from scipy import ndimage, stats
 from sklearn.decomposition import FastICA
 
 from keras_powersfa.datasets.known import unexplained_variance
-from keras_powersfa.paper.place_cells.videos import Motion, Walks
-from keras_powersfa.paper.readout import compute_pose_errors, predict_poses
+from keras_powersfa.paper.place_cells.videos import Motion
+from keras_powersfa.paper.readout import Walks, compute_pose_errors, predict_poses
 
 Array = NDArray[Any]
 

@@ -7,17 +7,14 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
+from keras_powersfa import SeriesBatches, calibrate
 from keras_powersfa.baselines import LinearSFA
-from keras_powersfa.batches import SeriesBatches
-from keras_powersfa.calibration.exact import calibrate
 from keras_powersfa.datasets.arena import render_frames
-from keras_powersfa.paper.architectures import (
-    build_mobilenet,
-    build_power_whitening,
-    initialize_near_linear,
-)
+from keras_powersfa.paper import architectures
+from keras_powersfa.paper.architectures import build_mobilenet, initialize_near_linear
 from keras_powersfa.paper.harness.training import TrainingConfig, refresh_batch_normalization
-from keras_powersfa.paper.place_cells.videos import Motion, Poses, Transform, Video, Walks
+from keras_powersfa.paper.place_cells.videos import Motion, Video
+from keras_powersfa.paper.readout import Camera, Poses, Walks, predict_features
 
 N_FEATURES = 16
 _POWER_ITERATIONS = 100
@@ -26,7 +23,7 @@ _NORMALIZATION_BATCH_COUNT = 16
 _CALIBRATION_SEGMENT_COUNT, _CALIBRATION_SEGMENT_LENGTH = 2_000, 5
 
 
-def run_estimator_trial(estimator: Any, walks: Walks, transform: Transform) -> dict[str, Any]:
+def run_estimator_trial(estimator: Any, walks: Walks, transform: Camera) -> dict[str, Any]:
     """Fits `estimator` on the frames of the training walk.
 
     Returns:
@@ -39,9 +36,7 @@ def run_estimator_trial(estimator: Any, walks: Walks, transform: Transform) -> d
 def run_true_pose_trial(motion: Motion, walks: Walks) -> dict[str, Any]:
     """Solves SFA on exact waves of the slow variable, which leaves only sampling error."""
     return run_estimator_trial(
-        LinearSFA(N_FEATURES),
-        walks,
-        lambda poses: motion.compute_waves(poses, _TRUE_POSE_WAVE_COUNT),
+        LinearSFA(N_FEATURES), walks, lambda x: motion.compute_waves(x, _TRUE_POSE_WAVE_COUNT)
     )
 
 
@@ -51,38 +46,30 @@ def run_mobilenet_trial(
     """Trains MobileNet with the published whitening, and returns its features and its loss."""
 
     def render_scaled_frames(poses: Poses) -> NDArray[np.float32]:
-        return keras.applications.mobilenet.preprocess_input(
-            render_frames(poses, width).astype(np.float32)
-        )
+        frames = render_frames(poses, width).astype(np.float32)
+        return keras.applications.mobilenet.preprocess_input(frames)
 
     shape = render_scaled_frames(walks.training[:1]).shape[1:]
     backbone = initialize_near_linear(build_mobilenet(shape, depth_multiplier=1))
-    whitening = build_power_whitening(_POWER_ITERATIONS, seed, "power_zca")
-    model = keras.Sequential(
-        [keras.Input(shape), backbone, keras.layers.Dense(N_FEATURES), whitening]
-    )
+    whitening = architectures.build_power_whitening(_POWER_ITERATIONS, seed, "power_zca")
+    layers = [keras.Input(shape), backbone, keras.layers.Dense(N_FEATURES), whitening]
+    model = keras.Sequential(layers)
     make_batches = partial(SeriesBatches, seed=seed, transform=render_scaled_frames)
     loss = config.train_model(model, partial(make_batches, walks.training, run_length=2))
 
     # Consecutive frames would not have the statistics of a training batch.
-    rng = np.random.default_rng(seed)
-    normalization_poses = rng.choice(
-        walks.training, (_NORMALIZATION_BATCH_COUNT, config.batch_size)
-    )
+    size = _NORMALIZATION_BATCH_COUNT, config.batch_size
+    normalization_poses = np.random.default_rng(seed).choice(walks.training, size)
     refresh_batch_normalization(backbone, map(render_scaled_frames, normalization_poses))
     # Short segments from all over the walk give the covariance at a tenth of the cost.
     segments = np.array_split(walks.training, _CALIBRATION_SEGMENT_COUNT)
     segments = [segment[:_CALIBRATION_SEGMENT_LENGTH] for segment in segments]
     calibrate(model, make_batches(segments, config.batch_size, run_length=2))
-
-    def predict_features(poses: Poses) -> NDArray[np.float32]:
-        batches = np.array_split(poses, -(-len(poses) // config.batch_size))
-        return np.vstack([model.predict_on_batch(render_scaled_frames(batch)) for batch in batches])
-
-    return _compute_features(predict_features, walks) | {"loss": np.array(loss)}
+    encode_poses = partial(predict_features, model, render_scaled_frames, config.batch_size)
+    return _compute_features(encode_poses, walks) | {"loss": np.array(loss)}
 
 
-def _compute_features(transform: Transform, walks: Walks) -> dict[str, Any]:
+def _compute_features(transform: Camera, walks: Walks) -> dict[str, Any]:
     pose_sets = {"labelled": walks.labelled, "test": walks.test, "grid": walks.grid}
     return {
         name: transform(poses.reshape(-1, 3)).reshape(*poses.shape[:-1], -1)

@@ -8,14 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keras_powersfa.datasets import arena
-
-Poses = NDArray[np.float64]
-Transform = Callable[[Poses], NDArray[Any]]
+from keras_powersfa.paper.readout import TEST_SEED_OFFSET, Camera, Poses, Walks
 
 HEADINGS = np.arange(0, 360, 20)
 _GRID_SIZE = 24
 _LABELLED_POSE_COUNT, _TEST_POSITION_COUNT = 10_000, 1_000
-_TEST_SEED_OFFSET = 100
 
 
 @dataclass(frozen=True)
@@ -31,29 +28,14 @@ PLACE = Motion(arena.SLOW_SPEED, arena.FAST_SPEED, arena.compute_position_waves)
 HEAD_DIRECTION = Motion(arena.FAST_SPEED, arena.SLOW_SPEED, arena.compute_heading_waves)
 
 
-@dataclass(frozen=True)
-class Walks:
-    """The poses of one trial. The last axis of each array is (x, y, heading).
-
-    Attributes:
-        training: The walk whose frames train the models.
-        labelled: Evenly spaced poses of `training`, on which ICA and the readout are fitted.
-        test: Evenly spaced poses of an independent walk, each rotated by all `HEADINGS`, with
-            shape (positions, headings, 3).
-        grid: The poses of the activation maps, with shape (y, x, headings, 3).
-    """
-
-    training: Poses
-    labelled: Poses
-    test: Poses
-    grid: Poses
-
-
 def make_walks(motion: Motion, frame_count: int, seed: int) -> Walks:
-    """Samples a training walk and a test walk of `frame_count` poses each."""
+    """Samples a training walk and a test walk of `frame_count` poses each.
+
+    Each test pose is rotated by all `HEADINGS`, which gives the shape (positions, headings, 3).
+    """
     speeds = {"position_speed": motion.position_speed, "heading_speed": motion.heading_speed}
     training = arena.random_walk(frame_count, seed=seed, **speeds)
-    test = arena.random_walk(frame_count, seed=_TEST_SEED_OFFSET + seed, **speeds)
+    test = arena.random_walk(frame_count, seed=TEST_SEED_OFFSET + seed, **speeds)
     cell_centers = (np.arange(_GRID_SIZE) + 0.5) / _GRID_SIZE
     return Walks(
         training,
@@ -77,7 +59,7 @@ class Video:
     The estimators recognise it as a chunked array, like one of zarr, and never load it whole.
     """
 
-    def __init__(self, poses: Poses, transform: Transform) -> None:
+    def __init__(self, poses: Poses, transform: Camera) -> None:
         self._poses, self._transform = poses, transform
         frame = transform(poses[:1])
         self.shape, self.dtype = (len(poses), *frame.shape[1:]), frame.dtype
