@@ -56,7 +56,7 @@ def compute_gradients(
 
 
 def map_leading_axis(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Apply `function` along the first axis of all tensors in `arguments`, and stack the results."""
+    """Apply `function` along the first axis of all `arguments`, and stack the results."""
     if BACKEND == "jax":
         return jax.vmap(function)(*arguments)
     slices = zip(*map(ops.unstack, tree.flatten(arguments)), strict=True)

@@ -100,7 +100,7 @@ class Dataset(ABC):
     def attach_encoder(
         self, encoder: keras.Model | None, max_values: int = _MAX_CACHED_VALUES
     ) -> Self:
-        """Return the dataset of encoded rows, computed once if it has at most `max_values` values."""
+        """Return the dataset of encoded rows, which are computed once up to `max_values`."""
         if encoder is None:
             return self
         encode = compile_inference(encoder, self.get_chunk_size())

@@ -67,7 +67,7 @@ class StackFunctions:
     Attributes:
         train_step: Maps a state, the pair weights, the array (learning rate, step number) and the
             inputs to the next state.
-        compute_outputs: Maps the weights, the buffers and the inputs to the outputs in inference mode.
+        compute_outputs: Maps the weights, the buffers and the inputs to the outputs.
     """
 
     def __init__(self, config: ModelConfig) -> None:
