@@ -103,10 +103,8 @@ class ClipData:
             moments.add_steps(steps[weights != 0], weights[weights != 0])
             clip_count, batch_count = clip_count + len(values), batch_count + 1
         self._pass_count += 1
-        is_generator = isinstance(self._data, types.GeneratorType)
-        if moments is None or (
-            is_generator and self._pass_count > 1 and batch_count != self._steps
-        ):
+        is_reread = isinstance(self._data, types.GeneratorType) and self._pass_count > 1
+        if moments is None or (is_reread and batch_count != self._steps):
             raise ValueError(
                 "The data can be read only once, but this calibration takes several passes. Pass "
                 "arrays or a dataset, or an infinite generator and `steps`."
@@ -124,8 +122,7 @@ class ClipData:
             data, _, weights = keras.utils.unpack_x_y_sample_weight(data)
         clip_size = sum(math.prod(part.shape[1:]) for part in keras.tree.flatten(data))
         batch_size = self._batch_size or get_chunk_size(clip_size, _DEFAULT_BATCH_SIZE)
-        # Keras's array adapter cannot pack weights without a target.
-        return private.get_data_adapter(data, weights, weights, batch_size)
+        return private.get_data_adapter(data, weights, batch_size)
 
     def _iter_batches(self) -> Iterator[Batch]:
         if isinstance(self._data, RunBatches):  # Its windows are the clips.

@@ -15,11 +15,10 @@ from keras_powersfa._closed_form.moments import Chunks, compute_series_moments
 from keras_powersfa._closed_form.slowness import compute_whitened_deltas, get_rounding_error
 from keras_powersfa._data.io.lists import is_list_of_recordings
 from keras_powersfa._data.io.tensors import convert_to_numpy
+from keras_powersfa._data.series.checks import require_no_transitions, warn_about_delayed_columns
 from keras_powersfa._data.series.dataset import Series, get_unwindowed_series, read_series
-from keras_powersfa._data.series.delayed_columns import warn_about_delayed_columns
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
-from keras_powersfa._data.series.transitions import require_no_transitions
 from keras_powersfa._data.validation import validate_fraction, validate_integer
 from keras_powersfa.estimator import diagnostics
 from keras_powersfa.estimator.base import NetworkTransformer
@@ -57,9 +56,10 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         random_state: Seed or `RandomState` of the initial weights and the batches.
         batch_size: Rows per batch; by default 1,024, or 512 with `window` or `network`; more for
             many features. Under 4 rows per feature, training uses `PenalizedSlownessLoss`.
-        learning_rate: Muon's rate before it decays; by default 0.03, or 0.015 with `window`, or
-            0.002 with `network`.
-        max_epochs: Maximum number of epochs. An epoch is 32 batches, or 100 with `network`.
+        learning_rate: Muon's rate before it decays; by default 0.01 to 0.03, or 0.002 with
+            `network`.
+        max_epochs: Maximum number of epochs. An epoch is 32 batches, but 100 with `network`, with
+            a batch below the default size, and for a single split of wide rows or images.
         n_splits: Cross-validation folds, each of which trains a network; the features average
             them. By default 4, but 1 for `network` and for long series of wide rows, images or
             windows. With 1, a fit is faster, but less robust.
