@@ -20,7 +20,8 @@ from keras_powersfa.solvers.statistics import compute_gram_matrix, factorize
 _MIN_VARIANCE = 1e-7
 # The weight of tr S in `PenalizedSlownessLoss`. At 1, white noise (Δ = 2) would get variance 0.
 _STEP_WEIGHT = 0.9
-# The weight of tr(C S) in `PenalizedSlownessLoss`, times the mean Δ of the outputs.
+# The weight w of tr(C S) in `PenalizedSlownessLoss`, times the mean Δ of the outputs. A feature's
+# variance at the minimum is (1 − 0.45 Δ) / (1 + w Δ); w on tr S would give fast ones variance 0.
 _RELATIVE_STEP_WEIGHT = 1.5
 _SINGLE_RUN_MESSAGE = (
     "`PenalizedSlownessLoss` compares different runs or clips, but the batch holds only one. "

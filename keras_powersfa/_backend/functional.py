@@ -6,14 +6,7 @@ from typing import Any
 
 from keras import ops, tree
 
-from keras_powersfa._backend import BACKEND, Tensor
-
-if BACKEND == "tensorflow":
-    import tensorflow as tf
-elif BACKEND == "jax":
-    import jax
-elif BACKEND == "torch":
-    import torch
+from keras_powersfa._backend import BACKEND, Tensor, jax, tf, torch
 
 
 def compile_function(function: Callable[..., Any], has_user_layers: bool) -> Callable[..., Any]:

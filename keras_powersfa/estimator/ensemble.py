@@ -127,8 +127,8 @@ def fit_ensemble(
 ) -> tuple[Ensemble | None, TrainingResult]:
     """Train a network per fold, and return no ensemble unless it improves on `linear`."""
     rng, count = random.Random(settings.seed), settings.candidate_count
-    encoded = {id(config): config for config in configs}
-    encoded = {key: encode_dataset(dataset, config) for key, config in encoded.items()}
+    distinct_configs = {id(config): config for config in configs}
+    encoded = {key: encode_dataset(dataset, config) for key, config in distinct_configs.items()}
     networks = [Network(config, rng) for config in configs]
     members = [Member(f, encoded[id(c)], (c.encoder,)) for f, c in zip(folds, configs, strict=True)]
     trainings = [member.units.select_pairs(member.fold.training) for member in members]

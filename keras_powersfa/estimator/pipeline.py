@@ -129,13 +129,12 @@ class _SeriesFit:
             if len(combination := self._combine_candidates(branches)) == self._count:
                 break
         assert ensemble is not None
+        units = [member.units for member in ensemble.members]
         if self._dataset.recordings.window > 1:  # Remove the jitter. Windows have no encoder.
             inputs = encode_dataset(self._dataset, configs[0])
-            branches = [
-                replace(branch, dataset=inputs.attach_encoder(branch.models[-1], MAX_CACHED_UNITS))
-                for branch in branches
-            ]
-        groups = ensemble.build_held_out_groups([branch.dataset for branch in branches])
+            units = [inputs.attach_encoder(b.models[-1], MAX_CACHED_UNITS) for b in branches]
+            branches = [replace(b, dataset=u) for b, u in zip(branches, units, strict=True)]
+        groups = ensemble.build_held_out_groups(units)
         return Selection(branches, combination, groups), training
 
     def _get_candidate_counts(self, max_count: int) -> list[int]:

@@ -23,7 +23,7 @@ def get_rows(pairs):
 
 
 def compute_held_out_deltas(readout):
-    groups = list(map(Moments.project, readout.groups, readout.refit_without_groups()))
+    groups = list(map(Moments.project, readout.groups, readout.refits))
     return summarize_validation(groups).deltas
 
 

@@ -99,7 +99,7 @@ def test_fits_are_repeatable_share_a_trainer_and_leave_global_seeds_alone():
     sfa = make_estimator(n_splits=2, max_epochs=2)
     first = sfa.fit(X).transform(test_rows)
     trainers = list(stack._cache.values())
-    make_estimator(lag=3, random_state=1).fit(X)
+    make_estimator(n_splits=2, lag=3, random_state=1).fit(X)
     np.testing.assert_array_equal(first, clone(sfa).fit(X).transform(test_rows))
     assert list(stack._cache.values()) == trainers
     np.testing.assert_equal((random.getstate(), np.random.get_state()), states)  # noqa: NPY002

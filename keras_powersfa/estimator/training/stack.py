@@ -2,7 +2,6 @@
 
 import random
 import threading
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import keras
@@ -99,13 +98,13 @@ class StackFunctions:
         gradients, buffers = compute_gradients(compute_loss, state.weights)
         rate, step_number = scalars[0], scalars[1]
         result = StackState([], buffers, [])
-        for variable, *arguments in zip(
+        for variable, weights, gradient, moments in zip(
             self._model.trainable_variables, state.weights, gradients, state.moments, strict=True
         ):
             if _is_matrix(variable):
-                weights, moments = update_matrices(*arguments, rate, self._training)
+                weights, moments = update_matrices(weights, gradient, moments, rate, self._training)
             else:
-                weights, moments = update_vectors(*arguments, rate, step_number)
+                weights, moments = update_vectors(weights, gradient, moments, rate, step_number)
             if variable.constraint is not None:
                 weights = map_leading_axis(variable.constraint, weights)
             result.weights.append(weights)
@@ -126,7 +125,7 @@ class StackFunctions:
         return ops.sum(map_leading_axis(lambda y, w: loss(y, y, w), clips, pair_weights[:, ::2]))
 
 
-_cache: dict[Hashable, StackFunctions] = {}
+_cache: dict[tuple, StackFunctions] = {}
 _cache_lock = threading.Lock()
 
 

@@ -9,8 +9,7 @@ import keras
 from tqdm import tqdm
 from tqdm.keras import TqdmCallback
 
-from keras_powersfa._backend.compilation import compile_model
-from keras_powersfa._backend.feeding import Feeder
+from keras_powersfa._backend import tf
 from keras_powersfa.batches.base import RunBatches
 from keras_powersfa.losses import SlownessLoss
 
@@ -59,22 +58,31 @@ class TrainingConfig:
         epochs = math.ceil(self.steps / epoch_steps)
         batches = make_batches(batch_size=self.batch_size, steps=epochs * epoch_steps)
         is_tabular = len(model.input_shape) == 2
-        compile_model(
-            model,
+        model.compile(
             keras.optimizers.Nadam(learning_rate, global_clipnorm=self.clipnorm),
             SlownessLoss() if loss is None else loss,
             steps_per_execution=epoch_steps if is_tabular else 1,
-            is_small_mlp=is_tabular,
+            # XLA removes a small step's overhead, but its convolutions on a CPU are slower.
+            jit_compile=True if is_tabular and tf else "auto",
         )
         progress_bar = TqdmCallback(epochs, verbose=0, tqdm_class=tqdm, leave=False, mininterval=1)
         return model.fit(
-            Feeder().load(batches),
+            _make_input_pipeline(batches) if tf else batches,
             epochs=epochs,
             steps_per_epoch=epoch_steps,
             callbacks=[*callbacks, progress_bar],
             verbose=0,
             shuffle=False,
         ).history["loss"]
+
+
+def _make_input_pipeline(batches: RunBatches) -> Any:
+    """Keras's own pipeline has an autotuning thread, which can double the time of a short `fit`."""
+    specs = keras.tree.map_structure(tf.type_spec_from_value, batches[0])
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    pipeline = tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=specs)
+    return pipeline.prefetch(4).with_options(options)
 
 
 def refresh_batch_normalization(backbone: keras.Model, batches: Iterable[Any]) -> None:
