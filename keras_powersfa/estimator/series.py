@@ -58,8 +58,8 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
             many features. Under 4 rows per feature, training uses `PenalizedSlownessLoss`.
         learning_rate: Muon's rate before it decays; by default 0.01 to 0.03, or 0.002 with
             `network`.
-        max_epochs: Maximum number of epochs. An epoch is 32 batches, but 100 with `network`, with
-            a batch below the default size, and for a single split of wide rows or images.
+        max_epochs: Maximum number of epochs. An epoch is 32 batches. It has 100 with `network`,
+            small batches, long videos and wide tables, and from about a million rows.
         n_splits: Cross-validation folds, each of which trains a network; the features average
             them. By default 4, but 1 for `network` and for long series of wide rows, images or
             windows. With 1, a fit is faster, but less robust.

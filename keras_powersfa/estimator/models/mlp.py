@@ -40,6 +40,8 @@ _FREQUENCY_PER_BANDWIDTH = 1.5
 _MIN_FREQUENCY = 8
 # Weight decay limits overfitting. With more rows per input than this, most of it is removed.
 _MAX_ROWS_PER_INPUT, _REDUCED_DECAY_FRACTION = 10_000, 0.25
+# More rows resolve finer detail, which takes more steps to show as progress.
+_ROWS_PER_EPOCH_STEP = 8192
 
 
 @dataclass(frozen=True)
@@ -154,6 +156,8 @@ def _configure_mlps(
     training = defaults.configure_training(settings)
     if dataset.row_count > _MAX_ROWS_PER_INPUT * input_count and training.weight_decay:
         training = training._replace(weight_decay=_REDUCED_DECAY_FRACTION * training.weight_decay)
+    step_count = min(dataset.row_count // _ROWS_PER_EPOCH_STEP, LONG_EPOCH_STEPS)
+    training = training._replace(steps_per_epoch=max(training.steps_per_epoch, step_count))
     width = max(defaults.get_min_width(training), min(input_count, _MAX_INPUT_WIDTH))
     architecture, configs = Mlp(input_count, width, training.initial_gain, max_frequency), []
     for encoding in encodings:

@@ -138,7 +138,8 @@ def _compute_concentration(groups: list[Moments], features: np.ndarray) -> np.nd
     squares = (
         features @ np.array([g.scatter for g in groups]) @ features.T + sums.mT @ sums / counts
     )
-    counts, sums, squares = (part.sum(axis=0) - part for part in (counts, sums, squares))
+    others = 1 - np.eye(len(groups))  # Subtracting from the total would lose light groups.
+    counts, sums, squares = (np.tensordot(others, part, 1) for part in (counts, sums, squares))
     variances, axes = np.linalg.eigh((squares - sums.mT @ sums / counts) / counts)
     return (axes / np.maximum(variances, RANK_TOLERANCE)[:, None] @ axes.mT).mean(axis=0)
 

@@ -133,7 +133,7 @@ def get_stack_functions(config: ModelConfig, network_count: int) -> StackFunctio
     """Reuse the functions of earlier fits, since compiling is slow and leaks memory."""
     key = config.architecture.cache_key, config.training._replace(learning_rate=0), network_count
     with _cache_lock:
-        _cache[key] = _cache.pop(key, None) or StackFunctions(config)
+        _cache[key] = _cache.pop(key) if key in _cache else StackFunctions(config)
         if len(_cache) > _CACHE_SIZE:
             del _cache[next(iter(_cache))]
         return _cache[key]
