@@ -14,7 +14,7 @@ from keras_powersfa._closed_form.slowness import MAX_DELTA
 from keras_powersfa.batches.pairing import Pairs, find_pairs, validate_time_axis
 from keras_powersfa.batches.run_products import count_across_runs, sum_across_runs
 from keras_powersfa.batches.target import get_run_length
-from keras_powersfa.solvers.statistics import compute_gram_matrix, factorize
+from keras_powersfa.solvers.statistics import compute_gram_matrix, factorize_covariance
 
 # A whitened feature has variance 1. One with a variance far below this counts as collapsed.
 _MIN_VARIANCE = 1e-7
@@ -194,7 +194,7 @@ class LogSlownessLoss(_PairLoss):
 
 def _compute_log_determinant(covariance: Tensor) -> Tensor:
     """Return log det `covariance`. Its explicit gradient is cheaper than the factorisation's."""
-    factor, _ = factorize(ops.stop_gradient(covariance))
+    factor, _ = factorize_covariance(ops.stop_gradient(covariance))
     identity = ops.eye(covariance.shape[0], dtype=covariance.dtype)
     linearized = ops.sum(matmul(factor.inverse, covariance) * factor.inverse)
     value = 2 * ops.sum(ops.log(ops.sum(factor.root * identity, axis=1)))

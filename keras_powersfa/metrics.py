@@ -17,7 +17,7 @@ from keras_powersfa._closed_form.slowness import (
 )
 from keras_powersfa._data.series.dataset import read_series
 from keras_powersfa.batches.pairing import find_pairs, validate_time_axis
-from keras_powersfa.solvers.statistics import compute_lost_variance, factorize
+from keras_powersfa.solvers.statistics import compute_lost_variance, factorize_covariance
 
 
 @keras.saving.register_keras_serializable("keras_powersfa")
@@ -86,7 +86,7 @@ class Slowness(keras.metrics.Metric):
         covariance = ops.divide_no_nan(scatter, row_count)
         variance = ops.diagonal(covariance)
         scale = ops.where(variance > 0, ops.rsqrt(variance), 0.0)
-        factor, ridge = factorize(covariance * scale * scale[:, None])
+        factor, ridge = factorize_covariance(covariance * scale * scale[:, None])
         matrix = factor.inverse * scale
         step_covariance = ops.divide_no_nan(step_scatter, total_weight)
         deltas = ops.sum(matmul(matrix, step_covariance) * matrix, axis=1)

@@ -78,7 +78,7 @@ class SlowTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
                 f"than window={recordings.window}; the first is row {rows[0]}."
             )
             features[rows] = np.nan
-        return recordings.split(features)
+        return recordings.split_rows(features)
 
     @property
     def input_columns(self) -> list[Any] | None:

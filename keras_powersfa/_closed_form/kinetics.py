@@ -76,7 +76,7 @@ class KineticsEstimator:
         self._decays = list(map(self._measure_decay, range(count)))
 
     @np.errstate(divide="ignore", invalid="ignore")
-    def estimate(self) -> Kinetics:
+    def estimate_kinetics(self) -> Kinetics:
         """Use the decay between two shifts where there is noise, and else that over one lag.
 
         For the latter, 1 − Δ/2 is more precise, unless segments start out of equilibrium.

@@ -67,9 +67,9 @@ class RowMoments:
         else:
             assert weights is None
             count, scatter = len(rows), np.einsum("ij,ij->j", centered, centered)
-        self._pool(count, rows[0] + offset, scatter)
+        self._pool_moments(count, rows[0] + offset, scatter)
 
-    def _pool(self, count: float, mean: np.ndarray, scatter: np.ndarray) -> None:
+    def _pool_moments(self, count: float, mean: np.ndarray, scatter: np.ndarray) -> None:
         fraction, shift = count / (self.count + count), mean - self.mean
         multiply = np.outer if scatter.ndim == 2 else np.multiply
         self.scatter += scatter
@@ -127,7 +127,7 @@ class Moments(RowMoments):
         )
 
     def merge(self, other: "Moments") -> None:
-        self._pool(other.count, other.mean, other.scatter)
+        self._pool_moments(other.count, other.mean, other.scatter)
         self.step_weight += other.step_weight
         self.pair_count += other.pair_count
         self.step_scatter += other.step_scatter

@@ -39,7 +39,7 @@ class Baseline(SlowTransformer):
         validate_integer("n_components", self.n_components)
 
     def compute_features(self, recordings: Recordings) -> FloatArray:
-        return execute_in_chunks(self.flow_, recordings.take, recordings.row_count)
+        return execute_in_chunks(self.flow_, recordings.take_rows, recordings.row_count)
 
     def _set_fitted_state(self, recordings: Recordings, nodes: Any, first_rows: np.ndarray) -> None:
         """Store the trained `nodes`, which end in a `SlowNode`, and set the fitted attributes.
@@ -56,7 +56,7 @@ class Baseline(SlowTransformer):
                 f"{output_node.output_dim}."
             )
         count = len(first_rows)
-        outputs = execute_in_chunks(nodes, lambda i: recordings.take(first_rows[i]), count)
+        outputs = execute_in_chunks(nodes, lambda i: recordings.take_rows(first_rows[i]), count)
         output_node.apply_signs(compute_canonical_signs(outputs))
         self.flow_: Any = mdp.Flow(nodes)
         self.delta_values_: FloatArray = output_node.d

@@ -61,7 +61,7 @@ class GreedyTrainer:
         self.width = recordings.row_size
         self._pairs, self._row_count = pairs, pairs.row_count
         # Maps paired row indices to the input of `_uncached_nodes`: the data, or a cached output.
-        self._read_rows: ReadRows = lambda indices: recordings.take(pairs.get_rows(indices))
+        self._read_rows: ReadRows = lambda indices: recordings.take_rows(pairs.get_rows(indices))
         self._uncached_nodes: list[Any] = []
         self._max_uncached_row_size = self.width
 

@@ -64,7 +64,7 @@ class GraphSFA(Baseline):
         node = make_input_node(recordings, self.n_components)
         node_weights = compute_node_weights(adjacency, self.normalize_degrees)
         if (rows := read_sparse_rows(X)) is None:
-            rows = execute_nodes([], recordings.read(0, recordings.row_count))
+            rows = execute_nodes([], recordings.read_range(0, recordings.row_count))
         # The Laplacian sums all edges in sparse products; MDP would loop over them in Python.
         moments = compute_graph_moments(rows, adjacency, node_weights)
         node.train(moments.head, moments)

@@ -70,11 +70,13 @@ class RowReader:
     def read_inputs(self, row_indices: np.ndarray) -> Any:
         """Return copies of the rows, because a `transform` may modify them in place."""
         if isinstance(self._inputs, dict):
-            return {name: part.take(row_indices, copy=True) for name, part in self._inputs.items()}
-        return self._inputs.take(row_indices, copy=True)
+            return {
+                name: part.take_rows(row_indices, copy=True) for name, part in self._inputs.items()
+            }
+        return self._inputs.take_rows(row_indices, copy=True)
 
     def read_targets(self, row_indices: np.ndarray) -> list[np.ndarray]:
         return [
-            part.take(row_indices).reshape(len(row_indices), *part.input_row_shape)
+            part.take_rows(row_indices).reshape(len(row_indices), *part.input_row_shape)
             for part in self._targets
         ]

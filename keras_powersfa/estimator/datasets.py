@@ -72,7 +72,7 @@ class Dataset(ABC):
     def get_chunk_size(self) -> int:
         return self.chunk_size or get_chunk_size(self.recordings.row_size)
 
-    def preprocess(self, rows: np.ndarray) -> np.ndarray:
+    def preprocess_rows(self, rows: np.ndarray) -> np.ndarray:
         inputs = rows if self.scaling is None else self.scaling(rows)
         for encoder in self.encoders:
             inputs = require_finite_outputs(encoder(inputs))
@@ -80,12 +80,14 @@ class Dataset(ABC):
 
     def iter_inputs(self, row_indices: np.ndarray | None = None) -> Iterator[np.ndarray]:
         """Yield the model inputs of `row_indices`, or of all rows, in chunks."""
-        return map(self.preprocess, map(self.recordings.take, self._iter_chunks(row_indices)))
+        return map(
+            self.preprocess_rows, map(self.recordings.take_rows, self._iter_chunks(row_indices))
+        )
 
     def iter_rows(self) -> Iterator[np.ndarray]:
         """Yield all rows in chunks, bounded but not scaled."""
         bounds = None if self.scaling is None else self.scaling.bounds
-        return (apply_bounds(self.recordings.take(r), bounds) for r in self._iter_chunks(None))
+        return (apply_bounds(self.recordings.take_rows(r), bounds) for r in self._iter_chunks(None))
 
     def iter_outputs(
         self, model: keras.Model | None, row_indices: np.ndarray | None = None
@@ -110,7 +112,7 @@ class Dataset(ABC):
             return dataset
         encoded = np.zeros(shape, np.float32)
         for row_indices in dataset._iter_chunks(None):
-            encoded[row_indices] = dataset.preprocess(self.recordings.take(row_indices))
+            encoded[row_indices] = dataset.preprocess_rows(self.recordings.take_rows(row_indices))
         return replace(
             self,
             recordings=Recordings(encoded),
@@ -156,4 +158,4 @@ class SeriesDataset(Dataset):
 
     def make_batches(self, batch_size: int, **options: Any) -> SeriesBatches:
         series = Series(self.recordings, self.pairs)
-        return SeriesBatches(series, batch_size, seed=0, transform=self.preprocess, **options)
+        return SeriesBatches(series, batch_size, seed=0, transform=self.preprocess_rows, **options)

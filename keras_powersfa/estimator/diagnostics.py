@@ -31,7 +31,7 @@ def warn_about_outliers(
         return
     row_count, first = 0, ""
     for row_indices in recordings.iter_row_indices(pairs):
-        if not bounds.contains_rows(rows := recordings.take(row_indices)):
+        if not bounds.contains_rows(rows := recordings.take_rows(row_indices)):
             is_changed = bounds.find_changed(rows).reshape(len(rows), -1)
             row_count += is_changed.any(axis=1).sum()
             if row_count and not first:

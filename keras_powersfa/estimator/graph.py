@@ -201,7 +201,7 @@ class GraphPowerSFA(NetworkTransformer):
         """Return the graph of the distinct rows. Copies would be each other's only neighbours."""
         row_count = recordings.row_count
         if sparse_rows is None:
-            rows = apply_bounds(recordings.read(0, row_count), bounds).reshape(row_count, -1)
+            rows = apply_bounds(recordings.read_range(0, row_count), bounds).reshape(row_count, -1)
         else:
             rows = apply_sparse_bounds(sparse_rows, bounds)
         distinct_indices = find_distinct_rows(rows)

@@ -39,7 +39,7 @@ class GraphDataset(Dataset):
             batch_size,
             normalize_degrees=self.node_weights is not None,
             seed=0,
-            transform=self.preprocess,
+            transform=self.preprocess_rows,
             **options,
         )
 

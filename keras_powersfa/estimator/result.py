@@ -87,7 +87,9 @@ def export_features(
         model=build_feature_model(dataset.recordings.row_shape, branches, offset),
         deltas=deltas,
         validation=validation,
-        kinetics=KineticsEstimator(features, dataset.pairs, dataset.recordings.window).estimate(),
+        kinetics=KineticsEstimator(
+            features, dataset.pairs, dataset.recordings.window
+        ).estimate_kinetics(),
         mean=mean,
         components=_compute_components(dataset, branches),
         patterns=patterns,

@@ -107,7 +107,7 @@ def input_importance(
         )
     sample_size = np.clip(_MAX_TOTAL_VALUES // (width * recordings.row_size), _MIN_ROWS, _MAX_ROWS)
     row_indices, row_weights = _sample_rows(estimator, recordings, int(sample_size))
-    rows = recordings.take(row_indices).reshape(len(row_indices), recordings.window, width)
+    rows = recordings.take_rows(row_indices).reshape(len(row_indices), recordings.window, width)
     permuted, pair_weights = np.roll(rows, 1, axis=0), row_weights * np.roll(row_weights, 1)
 
     def compute_features(values: np.ndarray) -> np.ndarray:

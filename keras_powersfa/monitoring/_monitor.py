@@ -47,12 +47,12 @@ class _Inputs:
         if estimator is not None:
             self._features = estimator.compute_features(windows)
 
-    def _take(self, rows: np.ndarray) -> np.ndarray:
-        windows = self._windows.take(rows).reshape(len(rows), -1)
+    def _take_rows(self, rows: np.ndarray) -> np.ndarray:
+        windows = self._windows.take_rows(rows).reshape(len(rows), -1)
         return np.hstack([windows, self._features[rows]], dtype=float)
 
     def fit_model(self, pairs: PairIndex) -> FeatureModel:
-        chunks = map(self._take, self._windows.iter_row_indices(pairs))
+        chunks = map(self._take_rows, self._windows.iter_row_indices(pairs))
         moments = compute_series_moments(chunks, pairs)
         return fit_feature_model(moments, self._windows.dtype, self._features.shape[1])
 
@@ -60,7 +60,7 @@ class _Inputs:
         """Return `function(rows, differences)` for `steps`; infinity, never NaN, on overflow."""
         results = []
         for chunk in gen_batches(steps.shape[1], get_chunk_size(self._windows.row_size)):
-            earlier, later = map(self._take, steps[:, chunk])
+            earlier, later = map(self._take_rows, steps[:, chunk])
             with np.errstate(over="ignore", invalid="ignore"):
                 results.append(function(later, later - earlier))
         return np.nan_to_num(np.concatenate(results), nan=np.inf, posinf=np.inf)
@@ -198,7 +198,7 @@ class SlowFeatureMonitor(OutlierMixin, SeriesTransformer):
         `fit` received them.
         """
         windows, statistics = self._compute_statistics(X, times, groups)
-        return windows.split(statistics)
+        return windows.split_rows(statistics)
 
     def score_samples(self, X: Any, times: Any = None, groups: Any = None) -> Any:
         """Minus each row's largest ratio of a statistic to its limit."""
@@ -219,7 +219,7 @@ class SlowFeatureMonitor(OutlierMixin, SeriesTransformer):
         """
         windows, steps = self._read_steps(X, times, groups)
         function = partial(self._linear_model.compute_contributions, window=windows.window)
-        return windows.split(_Inputs(windows, None).map_steps(function, steps))
+        return windows.split_rows(_Inputs(windows, None).map_steps(function, steps))
 
     def fit_predict(self, X: Any, y: Any = None, times: Any = None, groups: Any = None) -> Any:
         """`fit`, then `predict` the same rows."""
@@ -314,7 +314,7 @@ class SlowFeatureMonitor(OutlierMixin, SeriesTransformer):
 
     def _map_ratios(self, X: Any, times: Any, groups: Any, function: Callable) -> Any:
         windows, statistics = self._compute_statistics(X, times, groups)
-        return windows.split(function(np.nanmax(statistics / self.limits_, axis=1)))
+        return windows.split_rows(function(np.nanmax(statistics / self.limits_, axis=1)))
 
     @property
     def _fitted_window(self) -> int:

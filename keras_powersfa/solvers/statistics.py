@@ -126,7 +126,9 @@ def get_epsilon(x: Tensor) -> float:
     return float(np.finfo(keras.backend.standardize_dtype(x.dtype)).eps)
 
 
-def factorize(covariance: Tensor, *, preconditioner_ridge: Tensor = None) -> tuple[Factor, Tensor]:
+def factorize_covariance(
+    covariance: Tensor, *, preconditioner_ridge: Tensor = None
+) -> tuple[Factor, Tensor]:
     """Return the Cholesky factor of `covariance` plus a ridge, and that ridge as a column.
 
     The ridge keeps the matrix positive definite. It is relative to each feature's variance, so
@@ -195,16 +197,16 @@ def _center_rows(x: Tensor, mask: Tensor, count: Tensor) -> tuple[Tensor, Tensor
 def _precondition_rows(x: Tensor, covariance: Tensor, count: Tensor) -> tuple[Factor, Tensor]:
     """Return an approximate factor of `covariance`, and the scatter of `x` whitened by it."""
     ridge = PRECONDITIONER_RIDGE * native.clip(count / _MAX_ACCURATE_ROW_COUNT, 1.0, math.inf)
-    factor, _ = factorize(covariance, preconditioner_ridge=ridge)
+    factor, _ = factorize_covariance(covariance, preconditioner_ridge=ridge)
     rows = multiply_triangular(x, transpose(factor.inverse), is_lower=False)
     return factor, compute_symmetrized_gram(rows, rows)
 
 
 def _refine_factors(first: Factor, scatter: Tensor, count: Tensor, history: History) -> Any:
     """Return the factors of both mixtures, given the `scatter` of rows whitened by `first`."""
-    second, ridge = factorize(history.mix_with_previous(scatter / count, first.inverse))
+    second, ridge = factorize_covariance(history.mix_with_previous(scatter / count, first.inverse))
     pooled = history.mix_with_moving(scatter / count, count, first.inverse)
-    moving = _compose_factors(first, factorize(pooled)[0])
+    moving = _compose_factors(first, factorize_covariance(pooled)[0])
     moving_root = moving.root * ops.cast(native.diag(pooled) > _MAX_CONSTANT_VARIANCE, pooled.dtype)
     lost_variance = native.sum(compute_lost_variance(second, ridge))
     return _compose_factors(first, second), lost_variance, moving, moving_root

@@ -14,7 +14,7 @@ def estimate_kinetics(x, component_count, lag=1):
     model = LinearSFA(component_count, lag=lag).fit(x)
     recordings, pairs = model.read_series(x, None, None, None)[:2]
     features = model.compute_features(recordings)[pairs.get_rows(np.arange(pairs.row_count))]
-    return KineticsEstimator(features, pairs).estimate()
+    return KineticsEstimator(features, pairs).estimate_kinetics()
 
 
 @pytest.mark.parametrize("component_count", [1, 2])

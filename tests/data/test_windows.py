@@ -89,7 +89,7 @@ def test_lag_jitter_keeps_windows_complete_and_disjoint(length, max_distance):
     x = np.arange(100 * length)
     jittered = add_lag_jitter(read_series(x, None, groups=x // length, window=16))
     earlier, later = (
-        jittered.recordings.take(rows)[:, :, 0]
+        jittered.recordings.take_rows(rows)[:, :, 0]
         for rows in jittered.pairs.get_evenly_spaced_pairs(len(x))
     )
     assert (np.diff(earlier) == 1).all()
@@ -110,7 +110,7 @@ def test_lag_jitter_avoids_excluded_rows_and_keeps_short_recordings(seed):
 
     def read_pair_windows(source):
         return [
-            source.recordings.take(rows)[:, :, 0]
+            source.recordings.take_rows(rows)[:, :, 0]
             for rows in source.pairs.get_evenly_spaced_pairs(len(groups))
         ]
 

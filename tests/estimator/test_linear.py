@@ -66,7 +66,7 @@ def test_the_ridge_of_a_window_penalizes_each_cosine_by_its_order():
     dataset = SeriesDataset(recordings=series.recordings, pairs=series.pairs, scaling=scaling)
     solver = linear.LinearSolver(dataset, 1)
     solver.ridge = 0.5
-    windows = series.recordings.read(3, 300).reshape(-1, 8)
+    windows = series.recordings.read_range(3, 300).reshape(-1, 8)
     covariance, steps = compute_covariance(windows), windows[4:] - windows[:-4]
     cosines = np.cos(np.pi * np.outer(np.arange(4), np.arange(4) + 0.5) / 4)
     weighted = cosines / np.linalg.norm(cosines, axis=1)[:, None] * np.arange(1, 5)[:, None]

@@ -3,13 +3,17 @@ import pytest
 from keras import ops
 from oracles import to_numpy
 
-from keras_powersfa.solvers.statistics import History, compute_batch_statistics, factorize
+from keras_powersfa.solvers.statistics import (
+    History,
+    compute_batch_statistics,
+    factorize_covariance,
+)
 
 pytestmark = pytest.mark.core
 
 
 def test_factorize_gives_only_constant_features_a_ridge_of_one():
-    _, ridge = factorize(ops.convert_to_tensor(np.diag([2.0, 0.0, 1e-20]), "float32"))
+    _, ridge = factorize_covariance(ops.convert_to_tensor(np.diag([2.0, 0.0, 1e-20]), "float32"))
     assert to_numpy(ridge)[:, 0].round(3).tolist() == [0, 1, 0]
 
 

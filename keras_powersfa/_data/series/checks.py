@@ -32,7 +32,7 @@ def warn_about_delayed_columns(series: Series) -> None:
     earlier_rows, later_rows = pairs.get_evenly_spaced_pairs(_SAMPLED_PAIR_COUNT)
     if len(earlier_rows) < _MIN_CHANGE_COUNT:
         return
-    earlier, later = (recordings.take(rows) for rows in (earlier_rows, later_rows))
+    earlier, later = (recordings.take_rows(rows) for rows in (earlier_rows, later_rows))
     varying_columns = np.flatnonzero((earlier != later).sum(axis=0) >= _MIN_CHANGE_COUNT)
     tested_columns = varying_columns[:: -(-len(varying_columns) // _MAX_TESTED_COLUMNS) or 1]
     earlier, later = _normalize_columns(earlier), _normalize_columns(later[:, tested_columns])
@@ -66,7 +66,7 @@ def require_no_transitions(series: Series, y: Any = None) -> None:
     indices = sample_indices(pairs.row_count // (len(recordings.starts) - 1), count)
     earlier, later = map(pairs.get_rows, pairs.find_pairs_ending_at(indices))
     if earlier.size and _are_transitions(
-        recordings.take(earlier), read_counterparts(earlier), recordings.take(later)
+        recordings.take_rows(earlier), read_counterparts(earlier), recordings.take_rows(later)
     ):
         counterpart_name = "the other recording" if recordings.is_list else "`y`, which is ignored"
         raise ValueError(
@@ -83,14 +83,14 @@ def _make_counterpart_reader(recordings: Recordings, y: Any) -> Any:
         starts = recordings.starts
         if len(starts) != 3 or starts[2] != 2 * starts[1]:
             return None
-        return lambda rows: recordings.take((rows + starts[1]) % starts[2])
+        return lambda rows: recordings.take_rows((rows + starts[1]) % starts[2])
     if y is None:
         return None
     try:
         target = recordings.align_values(y, "`y`")
     except (TypeError, ValueError):  # `y` is ignored, so it need not be valid data.
         return None
-    return target.take if target.input_row_shape == recordings.input_row_shape else None
+    return target.take_rows if target.input_row_shape == recordings.input_row_shape else None
 
 
 def _are_transitions(rows: np.ndarray, counterparts: np.ndarray, next_rows: np.ndarray) -> bool:

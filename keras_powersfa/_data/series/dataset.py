@@ -144,7 +144,7 @@ def _apply_sample_weight(
             "`sample_weight` needs one number per row. "
             f"Received rows of shape {sample_weight.row_shape}."
         )
-    weights = sample_weight.read(0, sample_weight.row_count).ravel().astype(float)
+    weights = sample_weight.read_range(0, sample_weight.row_count).ravel().astype(float)
     if weights.min() < 0:
         raise ValueError(
             f"`sample_weight` is negative at row {np.argmax(weights < 0)}. If the values are "
@@ -170,7 +170,7 @@ def _warn_if_time_is_second_axis(recordings: Recordings, pairs: PairIndex) -> No
     if len(earlier_rows) < 2 or recordings.row_shape[0] < 2:
         return
     earlier, later = (
-        recordings.take(rows).astype(np.float32) for rows in (earlier_rows, later_rows)
+        recordings.take_rows(rows).astype(np.float32) for rows in (earlier_rows, later_rows)
     )
     mean = (earlier + later).mean(axis=0) / 2
     centered = later - mean

@@ -87,7 +87,7 @@ class Recordings:
     def is_sparse(self) -> bool:
         return self.window == 1 and all(isinstance(array, SparseArray) for array in self._arrays)
 
-    def read(self, start: int, stop: int) -> np.ndarray:
+    def read_range(self, start: int, stop: int) -> np.ndarray:
         """Return the rows in `range(start, stop)`, possibly as a view."""
         starts = self._array_starts
         first = int(np.searchsorted(starts, start, side="right")) - 1
@@ -98,10 +98,10 @@ class Recordings:
         ]
         return self._format_rows(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
-    def take(self, rows: np.ndarray, *, copy: bool = False) -> np.ndarray:
+    def take_rows(self, rows: np.ndarray, *, copy: bool = False) -> np.ndarray:
         """Return the rows at the indices `rows`. Unless `copy` is set, this may be a view."""
         if not copy and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
-            return self.read(rows[0], rows[-1] + 1)
+            return self.read_range(rows[0], rows[-1] + 1)
         array = self._arrays[0]
         array = array.source if isinstance(array, MemmapArray) else array
         if len(self._arrays) == 1 and isinstance(array, np.ndarray):
@@ -129,7 +129,7 @@ class Recordings:
         self, pairs: PairIndex | None = None, size: int | None = None
     ) -> Iterator[np.ndarray]:
         """Yield chunks of `size` rows: all rows in input order, or those of `pairs` by time."""
-        return map(self.take, self.iter_row_indices(pairs, size))
+        return map(self.take_rows, self.iter_row_indices(pairs, size))
 
     def iter_row_indices(
         self, pairs: PairIndex | None, size: int | None = None
@@ -140,7 +140,7 @@ class Recordings:
             return iter_index_chunks(self.row_count, size)
         return map(pairs.get_rows, iter_index_chunks(pairs.row_count, size))
 
-    def split(self, y: np.ndarray) -> np.ndarray | list[np.ndarray]:
+    def split_rows(self, y: np.ndarray) -> np.ndarray | list[np.ndarray]:
         """Split `y`, which has one entry per row, by recording if the input was a list."""
         return [y[a:b] for a, b in pairwise(self.starts.tolist())] if self.is_list else y
 

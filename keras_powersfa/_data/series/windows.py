@@ -62,10 +62,10 @@ class Windows(Recordings):
         )
         return jittered
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self.take(np.arange(start, min(stop, self.row_count)))
+    def read_range(self, start: int, stop: int) -> np.ndarray:
+        return self.take_rows(np.arange(start, min(stop, self.row_count)))
 
-    def take(self, rows: np.ndarray, *, copy: bool = False) -> np.ndarray:
+    def take_rows(self, rows: np.ndarray, *, copy: bool = False) -> np.ndarray:
         end_indices = rows if self._time_indices is None else self._time_indices[rows]
         segment_indices = np.searchsorted(self._segment_starts, end_indices, side="right") - 1
         starts, stops = self._segments[segment_indices].T
@@ -77,7 +77,7 @@ class Windows(Recordings):
         offsets = np.arange(1 - self.window, 1)
         time_indices = np.maximum(end_indices[:, None] + offsets, starts[:, None]).ravel()
         row_indices = time_indices if self._row_order is None else self._row_order[time_indices]
-        return self.unwindowed.take(row_indices, copy=True).reshape(len(rows), *self.row_shape)
+        return self.unwindowed.take_rows(row_indices, copy=True).reshape(len(rows), *self.row_shape)
 
     def find_rows_without_window(self) -> np.ndarray:
         lengths = np.diff(self._segments)[:, 0]

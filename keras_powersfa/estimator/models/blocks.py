@@ -19,11 +19,11 @@ class UnitLayout(NamedTuple):
     def nonlinear(self) -> slice:
         return slice(self.linear_count, None)
 
-    def concatenate(
+    def concatenate_units(
         self, *, linear: list[KerasTensor], nonlinear: list[KerasTensor]
     ) -> KerasTensor:
         assert self.linear_count == count_units(linear)
-        return concatenate([*linear, *nonlinear])
+        return concatenate_units([*linear, *nonlinear])
 
 
 def count_units(tensors: list[KerasTensor]) -> int:
@@ -49,15 +49,15 @@ def make_dense(
     )
 
 
-def flatten(x: KerasTensor) -> KerasTensor:
+def flatten_units(x: KerasTensor) -> KerasTensor:
     return x if len(x.shape) == 2 else layers.Flatten("channels_last", dtype="float32")(x)
 
 
-def concatenate(tensors: list[KerasTensor]) -> KerasTensor:
+def concatenate_units(tensors: list[KerasTensor]) -> KerasTensor:
     return layers.Concatenate(dtype="float32")(tensors)
 
 
-def project(
+def project_units(
     name: str, x: KerasTensor, matrix: np.ndarray, bias: np.ndarray | float = 0.0
 ) -> KerasTensor:
     """Apply `matrix @ x + bias` in a frozen layer."""
@@ -73,14 +73,14 @@ def build_linear_units(
     name: str, x: KerasTensor, matrix: np.ndarray, bias: np.ndarray | float = 0.0
 ) -> list[KerasTensor]:
     """Return the projection of the flattened `x`, or an empty list if `matrix` has no rows."""
-    return [project(name, flatten(x), matrix, bias)] if len(matrix) else []
+    return [project_units(name, flatten_units(x), matrix, bias)] if len(matrix) else []
 
 
 def build_state_model(
     row_shape: tuple[int, ...], matrix: np.ndarray, bias: np.ndarray
 ) -> keras.Model:
     inputs = keras.Input(row_shape, dtype="float32")
-    logits = project("states", flatten(inputs), matrix, bias)
+    logits = project_units("states", flatten_units(inputs), matrix, bias)
     return keras.Model(inputs, layers.Activation("sigmoid", dtype="float32")(logits))
 
 
@@ -88,4 +88,4 @@ def build_linear_model(
     row_shape: tuple[int, ...], matrix: np.ndarray, bias: np.ndarray | float = 0.0
 ) -> keras.Model:
     inputs = keras.Input(row_shape, dtype="float32")
-    return keras.Model(inputs, project("linear", flatten(inputs), matrix, bias))
+    return keras.Model(inputs, project_units("linear", flatten_units(inputs), matrix, bias))

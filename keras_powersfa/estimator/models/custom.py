@@ -64,11 +64,11 @@ class CustomNetwork:
                     layer.finalize_state()
         if not isinstance(features, keras.KerasTensor):
             raise ValueError(f"`network` must have one output. Received outputs {features}.")
-        features = blocks.flatten(features)
+        features = blocks.flatten_units(features)
         if features.shape[-1] > max(_MAX_READOUT_INPUTS, self.bottleneck_width):
             bottleneck = blocks.make_dense(rng, "narrow", self.bottleneck_width, use_bias=False)
             features = bottleneck(features)
-        units = self.layout.concatenate(
+        units = self.layout.concatenate_units(
             linear=blocks.build_linear_units("linear", inputs, self.linear),
             nonlinear=[features],
         )
@@ -85,7 +85,9 @@ def configure_custom_network(
     training = _DEFAULTS._replace(loss=loss).configure_training(settings)
     row_shape = dataset.recordings.row_shape
     network = CustomNetwork(settings.network, row_shape, training.output_count, linear)
-    inputs = dataset.preprocess(dataset.recordings.take(dataset.sample_rows(training.batch_size)))
+    inputs = dataset.preprocess_rows(
+        dataset.recordings.take_rows(dataset.sample_rows(training.batch_size))
+    )
     units = run_inference(network.build_backbone(random.Random(settings.seed)), inputs)[
         :, network.layout.nonlinear
     ]

@@ -11,7 +11,7 @@ import numpy as np
 from keras import KerasTensor, layers
 
 from keras_powersfa.estimator.datasets import Dataset
-from keras_powersfa.estimator.models.blocks import build_linear_units, flatten
+from keras_powersfa.estimator.models.blocks import build_linear_units, flatten_units
 from keras_powersfa.estimator.preprocessing.pca import Sample, fit_pca
 from keras_powersfa.estimator.preprocessing.scaling import is_channels_first
 from keras_powersfa.layers import Foreground
@@ -43,7 +43,10 @@ def encode_table(
 def encode_images(inputs: KerasTensor, dataset: Dataset, min_count: int) -> Encoding:
     """Project on the principal components of the frames, and on those of their foreground."""
     frames = _build_frames(inputs)
-    pixels, foreground = flatten(frames), flatten(_build_foreground(inputs, frames, dataset))
+    pixels, foreground = (
+        flatten_units(frames),
+        flatten_units(_build_foreground(inputs, frames, dataset)),
+    )
     pixel_sample, foreground_sample = (
         Sample(dataset, keras.Model(inputs, outputs)) for outputs in (pixels, foreground)
     )

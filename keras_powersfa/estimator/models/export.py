@@ -8,7 +8,7 @@ from keras import layers
 
 from keras_powersfa._backend.inference import run_inference
 from keras_powersfa.estimator.branches import Branch
-from keras_powersfa.estimator.models.blocks import concatenate, flatten, project
+from keras_powersfa.estimator.models.blocks import concatenate_units, flatten_units, project_units
 from keras_powersfa.estimator.preprocessing.scaling import Scaling
 from keras_powersfa.layers import BoundedInput, Whitening
 
@@ -26,10 +26,12 @@ def build_feature_model(
     def apply_models(models: tuple[keras.Model, ...]) -> keras.KerasTensor:
         return models[-1](apply_models(models[:-1])) if models else inputs
 
-    units = concatenate([flatten(apply_models(tuple(filter(None, b.models)))) for b in branches])
+    units = concatenate_units(
+        [flatten_units(apply_models(tuple(filter(None, b.models)))) for b in branches]
+    )
     whitening = Whitening(dtype="float32", name="whitening")
     readout = np.hstack([branch.matrix for branch in branches])
-    outputs = whitening(project("readout", units, readout, -mean))
+    outputs = whitening(project_units("readout", units, readout, -mean))
     whitening.set_statistics(np.zeros(len(mean)), np.eye(len(mean)))
     return keras.Model(inputs, outputs, name=FEATURE_MODEL_NAME)
 

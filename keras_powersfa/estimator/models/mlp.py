@@ -64,14 +64,16 @@ class Mlp:
 
     def build_backbone(self, rng: random.Random) -> keras.Model:
         inputs = keras.Input((self.input_count,), dtype="float32")
-        hidden = extended = blocks.concatenate([inputs, *self._build_fourier_features(inputs, rng)])
+        hidden = extended = blocks.concatenate_units(
+            [inputs, *self._build_fourier_features(inputs, rng)]
+        )
         for index in range(_DEPTH):
             gain = 1.0 if index else self.input_gain
             hidden = blocks.make_dense(rng, f"hidden_{index}", self.width, "gelu", gain=gain)(
                 hidden
             )
         # The inputs come first, so the encoder's `UnitLayout` holds for the backbone.
-        return keras.Model(inputs, blocks.concatenate([extended, hidden]))
+        return keras.Model(inputs, blocks.concatenate_units([extended, hidden]))
 
     def _build_fourier_features(self, inputs: KerasTensor, rng: random.Random) -> list[KerasTensor]:
         if self.max_frequency is None:
@@ -80,7 +82,7 @@ class Mlp:
         directions = normalize(generator.standard_normal((count, self.input_count)))
         frequencies = self.max_frequency * np.linspace(1, 0, count, endpoint=False)
         matrix = directions * frequencies[:, None] / (2 * np.pi)
-        cycles = blocks.project("fourier", inputs, matrix, generator.random(count))
+        cycles = blocks.project_units("fourier", inputs, matrix, generator.random(count))
         phase = cycles - keras.ops.round(cycles)
         # This cubic is close to sin(2π phase), which XLA does not vectorise on a CPU.
         return [phase * (1 - 4 * phase * phase) * (6 * 3**0.5)]
@@ -162,7 +164,7 @@ def _configure_mlps(
     architecture, configs = Mlp(input_count, width, training.initial_gain, max_frequency), []
     for encoding in encodings:
         layout = blocks.UnitLayout(blocks.count_units(encoding.linear))
-        encoded = layout.concatenate(linear=encoding.linear, nonlinear=encoding.nonlinear)
+        encoded = layout.concatenate_units(linear=encoding.linear, nonlinear=encoding.nonlinear)
         if padding := input_count - encoded.shape[1]:
             encoded = keras.ops.pad(encoded, [(0, 0), (0, padding)])
         configs.append(ModelConfig(keras.Model(inputs, encoded), architecture, layout, training))

@@ -8,7 +8,7 @@ import numpy as np
 from keras import layers
 
 from keras_powersfa._closed_form.moments import Chunks
-from keras_powersfa.estimator.models.blocks import concatenate, project
+from keras_powersfa.estimator.models.blocks import concatenate_units, project_units
 
 _PRODUCTS_PER_FEATURE = 2
 
@@ -27,11 +27,13 @@ def build_product_model(features: np.ndarray, deltas: np.ndarray, chunks: Chunks
     low, high = extremes.min(axis=(0, 1)), extremes.max(axis=(0, 1))
     centers, radii = (high + low) / 2, np.where(high > low, (high - low) / 2, 1)
     inputs = keras.Input(features.shape[1:], dtype="float32")
-    normalized = project("range", inputs, features / radii[:, None], -centers / radii)
+    normalized = project_units("range", inputs, features / radii[:, None], -centers / radii)
     clipped = layers.Activation("hard_tanh", dtype="float32")(normalized)
     factors = [
-        project(name, clipped, np.diag(radii)[indices], centers[indices])
+        project_units(name, clipped, np.diag(radii)[indices], centers[indices])
         for name, all_indices in (("first_factor", first), ("second_factor", second))
         for indices in [all_indices[order[: _PRODUCTS_PER_FEATURE * len(features)]]]
     ]
-    return keras.Model(inputs, concatenate([inputs, layers.Multiply(dtype="float32")(factors)]))
+    return keras.Model(
+        inputs, concatenate_units([inputs, layers.Multiply(dtype="float32")(factors)])
+    )

@@ -12,11 +12,11 @@ from keras import KerasTensor, layers
 
 from keras_powersfa.estimator.models.blocks import (
     UnitLayout,
-    concatenate,
+    concatenate_units,
     draw_seed,
-    flatten,
+    flatten_units,
     make_dense,
-    project,
+    project_units,
 )
 from keras_powersfa.estimator.models.config import Defaults, ModelConfig
 from keras_powersfa.estimator.settings import Settings
@@ -66,7 +66,7 @@ class WindowNetwork:
         signals = layers.Reshape((window, -1), dtype="float32")(inputs)
         channels = layers.Permute((2, 1), dtype="float32")(signals)
         phases = np.pi * np.outer(range(self.trend_count), np.arange(window) + 0.5) / window
-        return flatten(project("trends", channels, np.cos(phases) / window))
+        return flatten_units(project_units("trends", channels, np.cos(phases) / window))
 
     def build_backbone(self, rng: random.Random) -> keras.Model:
         window, dense = self.shape[0], partial(make_dense, rng)
@@ -79,7 +79,9 @@ class WindowNetwork:
 
         frames = _extract_frames(centered, stride, _STRIDES_PER_FILTER)
         amplitudes = pool()(dense("filters", self.filter_count, "relu", use_bias=False)(frames))
-        levels = concatenate([keras.ops.log(amplitudes + _MIN_AMPLITUDE), *_build_bands(centered)])
+        levels = concatenate_units(
+            [keras.ops.log(amplitudes + _MIN_AMPLITUDE), *_build_bands(centered)]
+        )
         levels = layers.GaussianNoise(
             _LOG_AMPLITUDE_NOISE, seed=draw_seed(rng), dtype="float32", name="level_noise"
         )(levels)
@@ -89,7 +91,7 @@ class WindowNetwork:
         deep = pool()(dense("hidden_1", _DEEP_WIDTH, "gelu")(deep))
         deep = dense("hidden_2", _DEEP_WIDTH, "gelu")(deep)
         deep = dense("bottleneck", self.bottleneck_width)(deep)
-        units = self.layout.concatenate(linear=[trends], nonlinear=[levels, deep])
+        units = self.layout.concatenate_units(linear=[trends], nonlinear=[levels, deep])
         return keras.Model(inputs, units)
 
 
@@ -130,9 +132,9 @@ def _build_bands(signals: KerasTensor) -> list[KerasTensor]:
     frames = layers.Permute((3, 1, 2), dtype="float32")(
         reshape((-1, length, channel_count))(frames)
     )
-    squares = keras.ops.square(project("bands", frames, kernels))
+    squares = keras.ops.square(project_units("bands", frames, kernels))
     powers = keras.ops.mean(reshape((channel_count, -1, length // 2))(squares), axis=2)
-    return [flatten(keras.ops.log(powers + _MIN_AMPLITUDE**2) / 2)]
+    return [flatten_units(keras.ops.log(powers + _MIN_AMPLITUDE**2) / 2)]
 
 
 def _extract_frames(signals: KerasTensor, stride: int, strides_per_frame: int) -> KerasTensor:
@@ -140,4 +142,4 @@ def _extract_frames(signals: KerasTensor, stride: int, strides_per_frame: int) -
     step_count, remainder = divmod(signals.shape[1], stride)
     span, crop = min(strides_per_frame, step_count), partial(layers.Cropping1D, dtype="float32")
     steps = layers.Reshape((step_count, -1), dtype="float32")(crop((remainder, 0))(signals))
-    return concatenate([crop((shift, span - 1 - shift))(steps) for shift in range(span)])
+    return concatenate_units([crop((shift, span - 1 - shift))(steps) for shift in range(span)])

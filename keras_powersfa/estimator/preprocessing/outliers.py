@@ -152,7 +152,7 @@ def _get_sample_size(recordings: Recordings, per_value: bool) -> int:
 def _sample_values(recordings: Recordings, pairs: PairIndex | None, per_value: bool) -> np.ndarray:
     """Return (values, channels), with standard codes and ignored pixels replaced by the median."""
     size, count = _get_sample_size(recordings, per_value), recordings.row_count
-    rows = recordings.take(pairs.sample_rows(size) if pairs else sample_indices(count, size))
+    rows = recordings.take_rows(pairs.sample_rows(size) if pairs else sample_indices(count, size))
     is_missing = is_standard_code(rows)
     if recordings.ignored_columns is not None:
         is_missing |= recordings.ignored_columns
@@ -229,7 +229,7 @@ def _find_persistent(indices: np.ndarray) -> np.ndarray:
 def _find_white_channels(recordings: Recordings, pairs: PairIndex, per_value: bool) -> np.ndarray:
     """Return which channels have no significant autocorrelation of their signs."""
     earlier, later = (
-        group_by_channel(recordings.take(rows), per_value).mean(axis=1, dtype=float)
+        group_by_channel(recordings.take_rows(rows), per_value).mean(axis=1, dtype=float)
         for rows in pairs.get_evenly_spaced_pairs(_get_sample_size(recordings, per_value))
     )
     median = np.median(earlier, axis=0)

@@ -6,7 +6,7 @@ It equals that of a `Whitening` layer followed by the loss, in a fraction of the
 from keras import ops
 
 from keras_powersfa._backend.ops import Tensor, matmul, transpose
-from keras_powersfa.solvers.statistics import PRECONDITIONER_RIDGE, factorize
+from keras_powersfa.solvers.statistics import PRECONDITIONER_RIDGE, factorize_covariance
 
 # Added to the whitened step covariance, whose logarithm would otherwise be unbounded.
 _MIN_DELTA = 4e-7
@@ -26,7 +26,7 @@ def compute_output_gradient(outputs: Tensor, pair_weights: Tensor, is_logarithmi
     centered = outputs - ops.mean(outputs, axis=1, keepdims=True)
     # The loss is the same in any basis, and float32 resolves a small Δ only in a white one.
     covariance = matmul(transpose(centered), centered) / row_count
-    basis = factorize(covariance, preconditioner_ridge=PRECONDITIONER_RIDGE)[0].inverse
+    basis = factorize_covariance(covariance, preconditioner_ridge=PRECONDITIONER_RIDGE)[0].inverse
     rows = matmul(centered, transpose(basis))
     steps = ops.roll(rows, -1, axis=1) - rows
     weights = ops.divide_no_nan(pair_weights, ops.sum(pair_weights, axis=1, keepdims=True))
@@ -44,5 +44,5 @@ def compute_output_gradient(outputs: Tensor, pair_weights: Tensor, is_logarithmi
 
 
 def _invert_matrices(covariances: Tensor) -> Tensor:
-    inverse_roots = factorize(covariances)[0].inverse
+    inverse_roots = factorize_covariance(covariances)[0].inverse
     return matmul(transpose(inverse_roots), inverse_roots)

@@ -50,7 +50,7 @@ def make_row_reader(datasets: Sequence[Dataset]) -> Callable[[np.ndarray], Tenso
     """
 
     def read_inputs(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
-        return dataset.preprocess(dataset.recordings.take(rows))
+        return dataset.preprocess_rows(dataset.recordings.take_rows(rows))
 
     arrays = [dataset.encoded_rows for dataset in datasets if dataset.encoded_rows is not None]
     if len(arrays) < len(datasets):
