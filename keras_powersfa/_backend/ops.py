@@ -99,14 +99,11 @@ def cholesky(matrix: Tensor) -> Tensor:
     """
     if BACKEND == "torch":
         root, error_code = torch.linalg.cholesky_ex(matrix)
-        return root.masked_fill(error_code != 0, float("nan"))
+        return root.masked_fill((error_code != 0)[..., None, None], float("nan"))
     if BACKEND == "jax":
         return jax.numpy.linalg.cholesky(matrix, symmetrize_input=False)
-    if (
-        len(matrix.shape) > 2
-        or (size := matrix.shape[0]) <= 32
-        or not private.is_tensorflow_in_xla()
-    ):
+    size = matrix.shape[-1]
+    if len(matrix.shape) > 2 or size <= 32 or not private.is_tensorflow_in_xla():
         return tf.linalg.cholesky(matrix)
     half = size // 2
     top_left = cholesky(matrix[:half, :half])

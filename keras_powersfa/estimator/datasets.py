@@ -22,7 +22,7 @@ from keras_powersfa.estimator.preprocessing.bounds import apply_bounds
 from keras_powersfa.estimator.preprocessing.scaling import Scaling
 
 # Encoded rows are cached up to 256 MiB. Beyond that, each batch is encoded when it is drawn.
-_MAX_CACHED_VALUES = 1 << 26
+MAX_CACHED_VALUES = 1 << 26
 
 
 def require_finite_outputs(outputs: np.ndarray) -> np.ndarray:
@@ -100,7 +100,7 @@ class Dataset(ABC):
                 yield require_finite_outputs(run_inference(model, inputs))
 
     def attach_encoder(
-        self, encoder: keras.Model | None, max_values: int = _MAX_CACHED_VALUES
+        self, encoder: keras.Model | None, max_values: int = MAX_CACHED_VALUES
     ) -> Self:
         """Return the dataset of encoded rows, which are computed once up to `max_values`."""
         if encoder is None:

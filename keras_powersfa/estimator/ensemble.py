@@ -128,7 +128,10 @@ def fit_ensemble(
     """Train a network per fold, and return no ensemble unless it improves on `linear`."""
     rng, count = random.Random(settings.seed), settings.candidate_count
     distinct_configs = {id(config): config for config in configs}
-    encoded = {key: encode_dataset(dataset, config) for key, config in distinct_configs.items()}
+    encoded = {
+        key: encode_dataset(dataset, config, len(distinct_configs))
+        for key, config in distinct_configs.items()
+    }
     networks = [Network(config, rng) for config in configs]
     members = [Member(f, encoded[id(c)], (c.encoder,)) for f, c in zip(folds, configs, strict=True)]
     trainings = [member.units.select_pairs(member.fold.training) for member in members]

@@ -67,8 +67,7 @@ class GraphPowerSFA(NetworkTransformer):
         random_state: Seed or `RandomState` of the initial weights and the batches.
         batch_size: Rows per batch; by default 1,024, or 512 with `network`.
         learning_rate: Muon's rate before it decays; as for `PowerSFA`.
-        max_epochs: Maximum number of epochs. An epoch is 32 batches, but 100 with `network` or
-            with a batch below the default size.
+        max_epochs: Maximum number of epochs, as for `PowerSFA`.
         scale: Whether to standardise the input of `network`.
         outliers: With `"auto"`, the model replaces codes such as -9999, and clips other extreme
             values. `"keep"` does neither.

@@ -54,12 +54,13 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         window: Above 1, each feature is a function of so many rows, the last being its own.
         distinct: Whether to skip features that are functions of slower ones, such as harmonics.
         random_state: Seed or `RandomState` of the initial weights and the batches.
-        batch_size: Rows per batch; by default 1,024, or 512 with `window` or `network`; more for
-            many features. Under 4 rows per feature, training uses `PenalizedSlownessLoss`.
+        batch_size: Rows per batch, rounded down to a multiple of 4; by default 1,024, or 512 with
+            `window` or `network`; more for many features. Under 4 rows per feature, training uses
+            `PenalizedSlownessLoss`.
         learning_rate: Muon's rate before it decays; by default 0.01 to 0.03, or 0.002 with
             `network`.
-        max_epochs: Maximum number of epochs. An epoch is 32 batches. It has 100 with `network`,
-            small batches, long videos and wide tables, and from about a million rows.
+        max_epochs: Maximum number of epochs. An epoch is 32 batches, or one per 8,192 rows up to
+            100. It is 100 with `network`, small batches, or one split of wide rows or images.
         n_splits: Cross-validation folds, each of which trains a network; the features average
             them. By default 4, but 1 for `network` and for long series of wide rows, images or
             windows. With 1, a fit is faster, but less robust.
@@ -91,7 +92,7 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         mean_: The mean of each value of the flattened row or window, oldest row first.
         components_: If `is_linear_`, the weights for which `(X - mean_) @ components_.T` gives the
             features of flattened rows or windows; else None. Ignored columns have weight 0, so
-            pass `numpy.nan_to_num(X)` if they hold NaN.
+            pass `numpy.nan_to_num(X)` if they hold NaN. The formula replaces no code like -9999.
         patterns_: Of shape (components, columns), the regression of each column on the features,
             in the input's units. Unlike the weights, it shows where a feature appears in the data.
             It is NaN for ignored columns.

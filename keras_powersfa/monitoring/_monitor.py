@@ -300,7 +300,8 @@ class SlowFeatureMonitor(OutlierMixin, SeriesTransformer):
         if has_intervals and max(ratio, 1 / ratio) > _MAX_INTERVAL_RATIO:
             warn(
                 f"The rows are {segmentation.time_step:g} apart, but were {self.time_step_:g} "
-                "apart in `fit`, so S² and Se² are NaN. Resample them, or use one unit of time."
+                "apart in `fit`, so S² and Se² are NaN. Unless that is a gap in time, resample "
+                "them, or use one unit of time."
             )
         else:
             earlier, later = _get_steps(pairs)

@@ -97,3 +97,46 @@ def test_constraints_regularizers_and_state_apply_to_each_network(monkeypatch):
     assert all(layer.get_weights()[0].min() >= 0 for layer in constrained)
     assert all(layer.get_weights()[2].mean() > 0.5 for layer in normalizations), "moving means"
     assert all(abs(layer.get_weights()[1]).max() < 0.2 for layer in regularized)
+
+
+class TwoLayers(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.base = keras.layers.Dense(8, "tanh", name="base")
+        self.head = keras.layers.Dense(4, name="head")
+
+    def call(self, x):
+        return self.head(self.base(x))
+
+
+@pytest.mark.filterwarnings("ignore:Slowness was still")
+def test_frozen_parts_of_a_subclassed_network_stay_frozen(monkeypatch):
+    monkeypatch.setattr(ensemble, "has_gain", lambda *arguments: True)
+    (network := TwoLayers())(X[:2])
+    network.base.trainable = network.head.bias.trainable = False
+    model = PowerSFA(1, network=network, max_epochs=1, random_state=0).fit(X).model_
+    (trained,) = (x for x in private.get_nested_layers(model) if isinstance(x, TwoLayers))
+    is_equal = map(np.array_equal, trained.get_weights(), network.get_weights())
+    assert list(is_equal) == [True, True, False, True]
+
+
+@pytest.mark.core
+@pytest.mark.skipif(keras.backend.backend() != "torch", reason="needs torch")
+def test_torch_modules_are_rejected():
+    import torch
+
+    network = keras.Sequential([keras.layers.TorchModuleWrapper(torch.nn.Linear(X.shape[1], 4))])
+    with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
+        PowerSFA(1, network=network).fit(X)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Slowness was still")
+def test_the_default_float_type_does_not_matter():
+    x, slow = hidden_sine(4000)
+    keras.config.set_floatx("float64")
+    try:
+        y = PowerSFA(1, max_epochs=3, random_state=0).fit_transform(x)
+    finally:
+        keras.config.set_floatx("float32")
+    assert compute_correlations(y, slow)[0] > 0.99

@@ -59,7 +59,13 @@ class CustomNetwork:
             features = clone(features)
         if self.network.built:
             clone.set_weights(self.network.get_weights())
-            for layer in private.get_nested_layers(clone):
+            # A subclassed model's configuration omits which of its parts are frozen.
+            originals, copies = map(private.get_nested_layers, (self.network, clone))
+            for original, layer in zip(originals, copies, strict=False):
+                layer.trainable = original.trainable
+            for original, weight in zip(self.network.weights, clone.weights, strict=True):
+                weight.trainable = original.trainable
+            for layer in copies:
                 if hasattr(layer, "finalize_state"):  # `Normalization` caches its weights.
                     layer.finalize_state()
         if not isinstance(features, keras.KerasTensor):
@@ -82,6 +88,12 @@ def configure_custom_network(
     linear: np.ndarray = _NO_LINEAR_UNITS,
 ) -> ModelConfig:
     """Configure `settings.network`, and reject it before training if its rank is too low."""
+    nested = private.get_nested_layers(settings.network)
+    if any(isinstance(layer, layers.TorchModuleWrapper) for layer in nested):
+        raise TypeError(
+            "`network` contains a `torch.nn.Module`, whose parameters the estimators cannot train. "
+            "Use Keras layers, or train your own model with `Whitening`."
+        )
     training = _DEFAULTS._replace(loss=loss).configure_training(settings)
     row_shape = dataset.recordings.row_shape
     network = CustomNetwork(settings.network, row_shape, training.output_count, linear)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_powersfa._data.chunking import get_chunk_size, get_inference_chunk_size
-from keras_powersfa.estimator.datasets import Dataset
+from keras_powersfa.estimator.datasets import MAX_CACHED_VALUES, Dataset
 from keras_powersfa.estimator.models.blocks import make_dense
 from keras_powersfa.estimator.models.config import ModelConfig
 from keras_powersfa.estimator.models.custom import CustomNetwork
@@ -41,12 +41,16 @@ class Network:
         return self._readout.get_weights()[0].T
 
 
-def encode_dataset(dataset: DatasetType, config: ModelConfig) -> DatasetType:
-    """Return the dataset of the backbone's inputs."""
+def encode_dataset(
+    dataset: DatasetType, config: ModelConfig, encoder_count: int = 1
+) -> DatasetType:
+    """Return the dataset of the backbone's inputs, for one of `encoder_count` encoders."""
     row_size = dataset.recordings.row_size
     if isinstance(config.architecture, CustomNetwork):
         # Its activations can be far larger than its input, but a batch is known to fit.
         chunk_size = get_chunk_size(row_size, config.training.batch_size)
     else:
         chunk_size = get_inference_chunk_size(row_size)
-    return replace(dataset, chunk_size=chunk_size).attach_encoder(config.encoder)
+    return replace(dataset, chunk_size=chunk_size).attach_encoder(
+        config.encoder, MAX_CACHED_VALUES // encoder_count
+    )

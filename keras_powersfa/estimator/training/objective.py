@@ -5,7 +5,7 @@ It equals that of a `Whitening` layer followed by the loss, in a fraction of the
 
 from keras import ops
 
-from keras_powersfa._backend.ops import Tensor, matmul, transpose
+from keras_powersfa._backend.ops import Tensor, get_identity, matmul, transpose
 from keras_powersfa.solvers.statistics import PRECONDITIONER_RIDGE, factorize_covariance
 
 # Added to the whitened step covariance, whose logarithm would otherwise be unbounded.
@@ -22,7 +22,7 @@ def compute_output_gradient(outputs: Tensor, pair_weights: Tensor, is_logarithmi
         pair_weights: Shape (networks, rows), for the pair of each row and the next.
         is_logarithmic: Whether the loss is `LogSlownessLoss`, and not `SlownessLoss`.
     """
-    row_count, feature_count = outputs.shape[1:]
+    row_count = outputs.shape[1]
     centered = outputs - ops.mean(outputs, axis=1, keepdims=True)
     # The loss is the same in any basis, and float32 resolves a small Δ only in a white one.
     covariance = matmul(transpose(centered), centered) / row_count
@@ -34,7 +34,7 @@ def compute_output_gradient(outputs: Tensor, pair_weights: Tensor, is_logarithmi
     step_covariance = matmul(transpose(steps), weighted_steps)
     precision = _invert_matrices(matmul(transpose(rows), rows) / row_count)
     if is_logarithmic:
-        step_factor = _invert_matrices(step_covariance + _MIN_DELTA * ops.eye(feature_count))
+        step_factor = _invert_matrices(step_covariance + _MIN_DELTA * get_identity(step_covariance))
         row_factor = precision
     else:
         step_factor, row_factor = precision, matmul(matmul(precision, step_covariance), precision)
