@@ -24,7 +24,7 @@ def build_backbone(shape):
 @pytest.fixture(scope="module")
 def fitted():
     noise = np.random.default_rng(0).normal(size=len(X))
-    return PowerSFA(1, window=8, random_state=0, max_epochs=10, n_splits=1).fit(np.c_[X, noise])
+    return PowerSFA(1, window=8, random_state=0, max_epochs=30, n_splits=1).fit(np.c_[X, noise])
 
 
 @pytest.mark.core
