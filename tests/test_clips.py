@@ -97,6 +97,7 @@ def test_each_container_trains_validates_and_calibrates(container, has_targets, 
     assert logs["val_slowness"][0] == pytest.approx(CLIP_DELTAS.mean(), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_shuffled_transitions_reach_the_optimum_despite_a_last_batch_of_one():
     model = build_clip_model(3, 2)
     schedule = keras.optimizers.schedules.CosineDecay(0.1, 160)

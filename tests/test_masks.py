@@ -42,6 +42,7 @@ def attach_mask(x, mask):
     [{}, {"method": "zca"}, {"method": "power", "seed": 0}, {"gamma": 0.3}],
     ids=str,
 )
+@pytest.mark.slow
 def test_layer_matches_the_valid_rows_in_value_gradient_and_statistics(options):
     rng = np.random.default_rng(0)
     mask, upstream = rng.random(MASK.shape) < 0.6, rng.normal(size=CLIPS.shape).astype("float32")

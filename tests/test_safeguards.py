@@ -108,6 +108,7 @@ def fit_at_condition_number(model, condition_number):
     return model.fit(SeriesBatches(x, steps=40, seed=0), verbose=0)
 
 
+@pytest.mark.slow
 def test_fit_and_calibrate_raise_if_algorithm_1_ends_above_max_error():
     layer = Whitening("power", seed=0)
     model = keras.Sequential([keras.Input((16,)), layer])
@@ -140,6 +141,7 @@ def test_infinite_max_error_disables_the_convergence_check():
     assert np.exp(layer.log_error.numpy()) > 0.5
 
 
+@pytest.mark.slow
 def test_convergence_is_checked_in_a_model_that_overrides_metrics(tmp_path):
     model = ModelWithCustomMetrics()
     model.compile("sgd", SlownessLoss())
@@ -157,6 +159,7 @@ def test_convergence_is_checked_in_a_model_that_overrides_metrics(tmp_path):
 
 @pytest.mark.skipif(keras.backend.backend() == "torch", reason="torch has no XLA")
 @pytest.mark.parametrize("loss", [SlownessLoss, LogSlownessLoss])
+@pytest.mark.slow
 def test_shuffled_target_under_xla_leaves_the_weights_unchanged(loss):
     model, (x, target) = build_linear_model(6, 3), SeriesBatches(X)[0]
     model.compile("adam", loss(), jit_compile=True)
@@ -183,6 +186,7 @@ def test_loss_rejects_the_gradient_of_a_layer_in_inference_mode():
 @pytest.mark.parametrize(
     ("has_callback", "has_decay"), [(False, False), (False, True), (True, False)]
 )
+@pytest.mark.slow
 def test_fit_raises_if_gamma_collapses_the_features(has_callback, has_decay):
     keras.utils.set_random_seed(0)
     hidden = [keras.layers.Dense(64, "gelu") for _ in range(2)]

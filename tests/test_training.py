@@ -48,6 +48,7 @@ def assert_optimal(model, batches, rtol=0.02):
 @pytest.mark.parametrize(
     "method", ["cholesky", pytest.param("power", marks=pytest.mark.slow), "zca"]
 )
+@pytest.mark.slow
 def test_training_reaches_the_closed_form_optimum(method, jit_compile):
     model = build_linear_model(6, 3, Whitening(method), make_schedule(), jit_compile=jit_compile)
     batches = SeriesBatches(X, 256, steps=200, seed=0)
@@ -79,6 +80,7 @@ def test_feature_weights_order_the_features_as_in_the_paper():
     assert np.abs(compute_correlations(to_numpy(model(X)), SOURCES)).min() > 0.95
 
 
+@pytest.mark.slow
 def test_penalized_loss_reaches_the_optimum_with_widely_spaced_delta_values():
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((6,)), Dense(3)])
@@ -119,6 +121,7 @@ def test_custom_training_loop_of_the_manual():
     assert_optimal(model, clips)
 
 
+@pytest.mark.slow
 def test_collapsed_network_scores_worse_than_the_optimum():
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((6,)), Dense(2), Dense(5), Whitening()])
@@ -169,6 +172,7 @@ def test_fit_works_after_it_rejected_a_small_batch():
     assert np.isfinite(model.fit(batches, verbose=0).history["loss"]).all()
 
 
+@pytest.mark.slow
 def test_training_recovers_from_an_overflow_in_half_precision():
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((6,)), Dense(3, dtype="mixed_float16"), Whitening()])

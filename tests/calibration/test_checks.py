@@ -141,6 +141,7 @@ def test_context_that_is_constant_in_a_clip_is_valid():
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_unshuffled_clips_raise_and_shuffled_ones_give_the_slow_source():
     model = build_model((4, 2), make_dense, Whitening)
     with pytest.raises(ValueError, match=r"not shuffled.*shuffle=True"):

@@ -232,6 +232,7 @@ def measure_peak_training_memory(x, step_count):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_large_memmap_is_not_loaded_into_memory(tmp_path):
     frames = np.memmap(tmp_path / "frames", "uint8", "w+", shape=(50_000, 4096))  # A sparse file.
     frames[:2000] = np.random.default_rng(0).integers(256, size=(2000, 4096), dtype="uint8")

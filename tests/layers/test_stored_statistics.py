@@ -105,6 +105,7 @@ def test_constant_feature_is_not_amplified():
 @pytest.mark.parametrize(
     "options", [{"gamma": 0.2}, {"method": "power", "n_iterations": 64, "seed": 1}], ids=str
 )
+@pytest.mark.slow
 def test_saved_model_predicts_the_same_and_resumes_training(options, tmp_path):
     x, _ = make_slow_mixture()
     model = build_linear_model(6, 3, Whitening(**options))

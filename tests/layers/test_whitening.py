@@ -83,6 +83,7 @@ def test_outputs_are_white_in_float32_on_ill_conditioned_batches(method, width, 
 @pytest.mark.parametrize(
     ("row_count", "max_error"), [(4096, 3e-4), (20_000, 3e-4), (300_000, 2e-3)]
 )
+@pytest.mark.slow
 def test_outputs_are_white_with_and_without_the_well_conditioned_fast_path(
     row_count, max_error, width
 ):
@@ -229,6 +230,7 @@ def test_batch_that_overflows_changes_no_statistic(options, value):
     keras.backend.backend() != "tensorflow", reason="tests the blocked Cholesky of TensorFlow"
 )
 @pytest.mark.parametrize("method", ["cholesky", "zca"])
+@pytest.mark.slow
 def test_xla_matches_eager_execution_for_many_features(method):
     import tensorflow as tf
 

@@ -76,6 +76,7 @@ def test_labelled_poses_are_in_the_training_walk_and_test_poses_are_not():
     assert not np.isin(WALKS.test[:, 0], WALKS.training[:, 0]).any()
 
 
+@pytest.mark.slow
 def test_unsupervised_training_recovers_the_position():
     keras.utils.set_random_seed(0)
     model = build_dense_network(5)

@@ -71,6 +71,7 @@ def test_near_linear_mobilenet_amplifies_noise_less():
 
 
 @pytest.mark.parametrize("motion", [PLACE, HEAD_DIRECTION], ids=["place", "head_direction"])
+@pytest.mark.slow
 def test_the_slowest_functions_of_the_whole_pose_become_sixteen_fields(motion):
     def expand_poses(poses):
         return np.c_[PLACE.compute_waves(poses, 30), HEAD_DIRECTION.compute_waves(poses, 30)]

@@ -137,6 +137,7 @@ def test_warm_start_begins_at_the_greedy_solution(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("run_eagerly")
+@pytest.mark.slow
 def test_iteration_study_covers_batches_that_only_gamma_allows(tmp_path, monkeypatch, capsys):
     settings = iterations.Settings(
         n_features=3,

@@ -27,6 +27,8 @@ _WIDE_DEFAULTS = Defaults(24, 1024, 0.03, 0.12)
 _LONG_WIDE_DEFAULTS = Defaults(24, 1024, 0.012, 0.3, steps_per_epoch=LONG_EPOCH_STEPS)
 _GRAPH_DEFAULTS = Defaults(8, 1024, 0.03, 0.04, min_width=128, loss=SlownessLoss)
 _DEPTH = 3
+# With more features, the noise of a default batch's covariance limits their accuracy.
+_MAX_FEATURES_PER_BATCH = 8
 # The network receives no column with a higher kurtosis at unit variance.
 _MAX_KURTOSIS = 10
 # Hidden layers are as wide as the input, up to this width.
@@ -111,8 +113,11 @@ def configure_narrow_mlp(
     # Scott's kernel bandwidth is the finest detail that this many rows resolve.
     frequency = _FREQUENCY_PER_BANDWIDTH * dataset.row_count ** (1 / (linear.rank + 4))
     max_frequency = frequency if frequency > _MIN_FREQUENCY else None
+    defaults = _NARROW_DEFAULTS
+    if settings.candidate_count > _MAX_FEATURES_PER_BATCH:
+        defaults = defaults._replace(batch_size=2 * defaults.batch_size)
     (config,) = _configure_mlps(
-        dataset, inputs, [Encoding(units, [])], settings, _NARROW_DEFAULTS, max_frequency
+        dataset, inputs, [Encoding(units, [])], settings, defaults, max_frequency
     )
     return config
 
