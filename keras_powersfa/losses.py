@@ -224,7 +224,7 @@ class PenalizedSlownessLoss(_PairLoss):
         >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
         >>> model.compile(keras.optimizers.Adam(0.01), PenalizedSlownessLoss())
         >>> batches = SeriesBatches(x, batch_size=16, run_length=2)
-        >>> history = model.fit(batches, verbose=0)
+        >>> history = model.fit(batches, epochs=3, verbose=0)
         >>> calibrate(keras.Sequential([model, Whitening()]), batches).round(1)
         array([0.])
     """
