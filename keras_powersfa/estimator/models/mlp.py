@@ -113,9 +113,9 @@ def configure_narrow_mlp(
     # Scott's kernel bandwidth is the finest detail that this many rows resolve.
     frequency = _FREQUENCY_PER_BANDWIDTH * dataset.row_count ** (1 / (linear.rank + 4))
     max_frequency = frequency if frequency > _MIN_FREQUENCY else None
-    defaults = _NARROW_DEFAULTS
-    if settings.candidate_count > _MAX_FEATURES_PER_BATCH:
-        defaults = defaults._replace(batch_size=2 * defaults.batch_size)
+    defaults, batch_size = _NARROW_DEFAULTS, 2 * _NARROW_DEFAULTS.batch_size
+    if settings.candidate_count > _MAX_FEATURES_PER_BATCH and dataset.row_count > batch_size:
+        defaults = defaults._replace(batch_size=batch_size)
     (config,) = _configure_mlps(
         dataset, inputs, [Encoding(units, [])], settings, defaults, max_frequency
     )
