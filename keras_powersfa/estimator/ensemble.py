@@ -96,7 +96,7 @@ class Ensemble(NamedTuple):
         ]
         return Ensemble(members, self.readout.remove_alignment())
 
-    def add_products(self, min_count: int) -> "Ensemble":
+    def add_products(self) -> "Ensemble":
         """Extend the features by their products, for as long as held-out pairs confirm a gain."""
         ensemble, count = self, self.readout.count
         for _ in range(_MAX_PRODUCT_ROUNDS if count > 1 else 0):
@@ -111,7 +111,7 @@ class Ensemble(NamedTuple):
                 members.append(member.append_model(model))
                 outputs = np.eye(features.shape[1], model.output_shape[1])
                 statistics.append(members[-1].compute_statistics(outputs, len(outputs)))
-            readout = select_readout(statistics, count, min_count)
+            readout = select_readout(statistics, count, min_count=count)
             if readout.score > ensemble.readout.score - _MIN_PRODUCT_GAIN * count:
                 break
             ensemble = Ensemble(members, readout)

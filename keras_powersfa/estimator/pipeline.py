@@ -123,7 +123,7 @@ class _SeriesFit:
                 return linear, training
             # The window network is restricted so that it learns few functions of one source.
             if isinstance(configs[0].architecture, Mlp) and not self._is_distinct:
-                ensemble = ensemble.add_products(self._count)
+                ensemble = ensemble.add_products()
             branches = ensemble.build_branches()
             require_rank(len(branches[0].matrix), settings)
             if len(combination := self._combine_candidates(branches)) == self._count:
