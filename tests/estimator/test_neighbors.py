@@ -5,6 +5,7 @@ import pytest
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
+from keras_powersfa.estimator import neighbors
 from keras_powersfa.estimator.neighbors import build_neighbor_graph, find_distinct_rows
 
 
@@ -47,6 +48,17 @@ def test_the_graph_matches_a_brute_force_search(convert):
     graph = build_neighbor_graph(convert(x), 5).toarray()
     # The outlier's own neighbours are tied within rounding error.
     np.testing.assert_array_equal(graph[1:, 1:], build_reference_graph(x, 5)[1:, 1:])
+
+
+@pytest.mark.parametrize("neighbor_count", [1, 5, 45, 149])
+@pytest.mark.parametrize(("scale", "cluster_offset"), [(1, 0), (1, 1e3), (1e-25, 0), (1e17, 1e3)])
+def test_wide_rows_match_a_brute_force_search(monkeypatch, neighbor_count, scale, cluster_offset):
+    monkeypatch.setattr(neighbors, "_BLOCK_ROWS", 40)
+    x = np.random.default_rng(0).normal(size=(150, 130))
+    x[::3] += cluster_offset  # In float32, dot products lose the distances within this cluster.
+    x = (scale * x).astype(np.float32)
+    graph = build_neighbor_graph(x, neighbor_count).toarray()
+    np.testing.assert_array_equal(graph, build_reference_graph(x, neighbor_count))
 
 
 def test_sparse_rows_stay_sparse():
