@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_powersfa._data.time.timestamps import contains_timestamps
+from keras_powersfa._data.io.dtypes import contains_timestamps
 
 
 def is_graph(values: Any) -> bool:

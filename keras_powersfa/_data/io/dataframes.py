@@ -5,8 +5,27 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from keras_powersfa._data.io.arrow import normalize_arrow
-from keras_powersfa._data.io.dtypes import contains_text, is_time_array, is_time_dtype
+from keras_powersfa._data.io.dtypes import contains_text, contains_timestamps
+
+
+def normalize_arrow(values: Any) -> Any:
+    """Return a `RecordBatch` as a `Table`, and an array as a `ChunkedArray` without a dictionary.
+
+    `to_numpy` would read a null in a dictionary-encoded array as one of the dictionary's values.
+    The array may be wrapped by pandas. Other types are returned unchanged.
+    """
+    if (pyarrow := nw.dependencies.get_pyarrow()) is None:
+        return values
+    if isinstance(values, pyarrow.RecordBatch):
+        return pyarrow.Table.from_batches([values])
+    pandas_type = getattr(getattr(values, "dtype", None), "pyarrow_dtype", None)
+    if isinstance(pandas_type, pyarrow.DictionaryType):
+        values = pyarrow.array(values)
+    if isinstance(values, pyarrow.Array):
+        values = pyarrow.chunked_array([values])
+    if isinstance(values, pyarrow.ChunkedArray) and pyarrow.types.is_dictionary(values.type):
+        return values.cast(values.type.value_type)
+    return values
 
 
 def read_dataframe(recording: Any, source_name: str) -> tuple[np.ndarray, list[Any] | None] | None:
@@ -59,8 +78,8 @@ def _read_column(native_column: Any, name: Any, source_name: str) -> np.ndarray:
     values = column.to_numpy()
     if values.dtype.kind in "biufc":
         return values
-    native_dtype = getattr(column.to_native(), "dtype", None)
-    if column.dtype.is_temporal() or is_time_dtype(native_dtype) or is_time_array(values):
+    has_periods = hasattr(getattr(native_column, "dtype", None), "freq")
+    if column.dtype.is_temporal() or has_periods or contains_timestamps(values):
         raise ValueError(
             f"Column {name!r} of {source_name} contains timestamps, not measurements. Drop it and "
             f"pass it as `times=`, or in pandas make it the index with `set_index({name!r})`."

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from keras_powersfa._data.io.tensors import convert_to_numpy
+
 # Only this many leading values of an object array are tested for time types.
-MAX_INSPECTED_VALUES = 100
+_MAX_INSPECTED_VALUES = 100
 
 
 def contains_text(values: Any) -> bool:
@@ -21,16 +23,15 @@ def is_missing_label(label: Any) -> bool:
     return label is None or not (isinstance(equals_itself, bool | np.bool_) and equals_itself)
 
 
-def is_time_dtype(dtype: Any) -> bool:
-    """Whether `dtype` is a datetime, timedelta or pandas period dtype."""
-    return hasattr(dtype, "freq") or getattr(dtype, "kind", None) in ("M", "m")
-
-
-def is_time_array(array: np.ndarray) -> bool:
-    """Whether `array` has a time dtype, or contains date, time or timedelta objects."""
-    if array.dtype != object:
-        return is_time_dtype(array.dtype)
-    return any(
-        isinstance(value, timedelta) or hasattr(value, "isoformat")
-        for value in array.flat[:MAX_INSPECTED_VALUES]
-    )
+def contains_timestamps(values: Any) -> bool:
+    """Whether the container `values` contains dates, times of day, durations or pandas periods."""
+    dtype = getattr(values := convert_to_numpy(values), "dtype", None)
+    if hasattr(dtype, "freq"):
+        return True
+    if getattr(dtype, "kind", "O") == "O":  # Also a list, or a polars or pyarrow column.
+        is_list = isinstance(values, list | tuple)
+        values = np.asarray(values[:_MAX_INSPECTED_VALUES] if is_list else values)
+    if values.dtype.kind != "O":
+        return values.dtype.kind in "Mm"
+    head = values.flat[:_MAX_INSPECTED_VALUES]
+    return any(isinstance(value, timedelta) or hasattr(value, "isoformat") for value in head)

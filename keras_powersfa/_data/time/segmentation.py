@@ -43,22 +43,6 @@ class Segmentation(NamedTuple):
     metadata_effects: Mapping[str, bool] = {}
 
 
-class _TimeAxis(NamedTuple):
-    """The time axis of one recording, sorted by group.
-
-    Attributes:
-        timestamps: One per row, or None.
-        intervals: The result of `compute_intervals`, with NaN at `group_starts`; or None.
-        row_order: The permutation that sorts the rows by group; None if they are sorted.
-        group_starts: The first index of each group after sorting; None without groups.
-    """
-
-    timestamps: Any
-    intervals: np.ndarray | None
-    row_order: np.ndarray | None
-    group_starts: np.ndarray | None
-
-
 def find_segments(
     x: Any, recording_starts: np.ndarray, times: Any = None, groups: Any = None, *, is_list: bool
 ) -> Segmentation:
@@ -89,22 +73,23 @@ def find_segments(
         start, stop = recording_starts[index : index + 2].tolist()
         if stop == start:
             continue
-        axis = _read_time_axis(
-            recording, stop - start, times[index], groups[index], f"recording {index}"
+        name = f"recording {index}"
+        row_times, codes = _read_metadata(
+            recording, stop - start, times[index], groups[index], name
         )
-        if axis.intervals is not None:
-            intervals[start:stop] = axis.intervals
-            time_unit = "s" if axis.timestamps.dtype.kind in "Mm" else None
-            resolution = max(resolution, get_float32_resolution(axis.timestamps, axis.intervals))
-        if axis.row_order is not None:
+        order, starts = (None, None) if codes is None else _sort_by_group(codes)
+        has_groups |= codes is not None
+        starts_by_recording.append([start] if starts is None else start + starts)
+        if order is not None:
             row_order = np.arange(row_count) if row_order is None else row_order
-            row_order[start:stop] = start + axis.row_order
-        has_groups |= axis.group_starts is not None
-        starts_by_recording.append(
-            [start] if axis.group_starts is None else start + axis.group_starts
-        )
+            row_order[start:stop] = start + order
+        if row_times is not None:
+            timestamps = convert_timestamps(row_times, stop - start, name)
+            timestamps = timestamps if order is None else timestamps[order]
+            intervals[start:stop] = _compute_group_intervals(timestamps, starts, row_times)
+            time_unit = "s" if timestamps.dtype.kind in "Mm" else None
+            resolution = max(resolution, get_float32_resolution(timestamps, intervals[start:stop]))
     group_starts = np.concatenate(starts_by_recording)
-    intervals[group_starts] = np.nan
 
     def describe_group(group_index: int) -> str:
         start = group_starts[group_index]
@@ -158,9 +143,10 @@ def _split_by_recording(values: Any, name: str, recording_count: int, is_list: b
     return list(values)
 
 
-def _read_time_axis(
+def _read_metadata(
     recording: Any, row_count: int, times: Any, groups: Any, source_name: str
-) -> _TimeAxis:
+) -> tuple[Any, np.ndarray | None]:
+    """Return the times and the group codes of one recording, from the arguments or its index."""
     index, group_codes = get_row_index(recording, source_name), None
     if is_multi_index(times):
         times, group_codes = parse_multi_index(times)
@@ -168,28 +154,28 @@ def _read_time_axis(
         times = index if times is None else times
     elif times is None or groups is None:
         times, group_codes = parse_multi_index(index, times)
-    row_order = group_starts = None
     if groups is not None:
         group_codes = encode_labels(groups, "groups")
-    if group_codes is not None:
-        if len(group_codes) != row_count:
-            raise ValueError(
-                f"`groups` needs one label per row: {source_name} has {row_count} rows, and "
-                f"{len(group_codes)} labels."
-            )
-        row_order, group_starts = _sort_by_group(group_codes)
-    if times is None:
-        return _TimeAxis(None, None, row_order, group_starts)
-    timestamps = convert_timestamps(times, row_count, source_name)
-    timestamps = timestamps if row_order is None else timestamps[row_order]
+    if group_codes is not None and len(group_codes) != row_count:
+        raise ValueError(
+            f"`groups` needs one label per row: {source_name} has {row_count} rows, and "
+            f"{len(group_codes)} labels."
+        )
+    return times, group_codes
+
+
+def _compute_group_intervals(
+    timestamps: np.ndarray, group_starts: np.ndarray | None, times: Any
+) -> np.ndarray:
+    """Return the intervals of `timestamps`, converted from `times`, with NaN at `group_starts`."""
     intervals = compute_intervals(timestamps)
+    has_frequency = timestamps.dtype.kind == "M" and getattr(times, "freq", None) is not None
     if group_starts is not None:
         intervals[group_starts] = np.nan
-    has_frequency = timestamps.dtype.kind == "M" and getattr(times, "freq", None) is not None
-    if group_starts is None and has_frequency and (intervals[1:] != intervals[-1]).any():
+    elif has_frequency and (intervals[1:] != intervals[-1]).any():
         # A pandas `freq` guarantees that no row is missing, even across a night or a holiday.
         intervals[1:] = np.copysign(compute_mean_interval(intervals), intervals[-1])
-    return _TimeAxis(timestamps, intervals, row_order, group_starts)
+    return intervals
 
 
 def _sort_by_group(codes: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:

@@ -7,13 +7,8 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from keras_powersfa._data.io.arrow import normalize_arrow
-from keras_powersfa._data.io.dtypes import (
-    MAX_INSPECTED_VALUES,
-    is_missing_label,
-    is_time_array,
-    is_time_dtype,
-)
+from keras_powersfa._data.io.dataframes import normalize_arrow
+from keras_powersfa._data.io.dtypes import is_missing_label
 from keras_powersfa._data.io.tensors import convert_to_numpy
 
 _EPOCH = datetime(1970, 1, 1)
@@ -38,17 +33,6 @@ def convert_to_vector(values: Any) -> np.ndarray:
     return np.asarray(values)
 
 
-def contains_timestamps(values: Any) -> bool:
-    """Whether the container `values` contains dates, times of day or durations."""
-    dtype = getattr(values := convert_to_numpy(values), "dtype", None)
-    if is_time_dtype(dtype):
-        return True
-    if getattr(dtype, "kind", "O") != "O":
-        return False
-    is_list = isinstance(values, list | tuple)
-    return is_time_array(np.asarray(values[:MAX_INSPECTED_VALUES] if is_list else values))
-
-
 def _normalize_timestamp(timestamp: Any) -> Any:
     """Return a value without a time zone that NumPy can convert to datetime64."""
     if isinstance(timestamp, datetime) and timestamp.tzinfo is not None:
@@ -69,7 +53,7 @@ def convert_timestamps(times: Any, row_count: int, source_name: str) -> np.ndarr
             f"`times` needs one timestamp per row: {source_name} has {row_count} rows, "
             f"and `times` has shape {timestamps.shape}."
         )
-    if timestamps.dtype.kind in "OUS" and row_count:
+    if timestamps.dtype.kind in "OUS":
         first = timestamps[0]
         try:
             if isinstance(first, Real):
