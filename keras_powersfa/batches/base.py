@@ -13,6 +13,7 @@ import numpy as np
 from keras_powersfa._backend.replicas import get_data_shard_count, get_process_group
 from keras_powersfa._closed_form.moments import Chunks, Moments
 from keras_powersfa._data.chunking import get_chunk_size, sample_indices
+from keras_powersfa._data.io.tensors import convert_to_numpy
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
 from keras_powersfa._data.validation import validate_integer
@@ -166,6 +167,11 @@ class RunBatches(keras.utils.PyDataset):
         values = self._reader.read_inputs(rows)
         return values if self.transform is None else self.transform(values)
 
+    def read_arrays(self, rows: np.ndarray) -> Any:
+        """Return `read_inputs` as NumPy arrays, since `transform` may return tensors."""
+        inputs = self.read_inputs(rows)
+        return keras.tree.map_structure(lambda part: np.asarray(convert_to_numpy(part)), inputs)
+
     def draw_rows(self, count: int) -> np.ndarray:
         """Return up to `count` row indices, the same in each call; in a series, of paired rows."""
         ring_indices = sample_indices(self._ring_size, count)
@@ -180,7 +186,7 @@ class RunBatches(keras.utils.PyDataset):
     def iter_chunks(self) -> Iterator[tuple[np.ndarray, Any]]:
         """Yield `(row indices, model input)` for all rows; in a series, for the paired rows."""
         for rows in self.recordings.iter_row_indices(self.pairs, self.get_chunk_size()):
-            yield rows, self.read_inputs(rows)
+            yield rows, self.read_arrays(rows)
 
     def on_epoch_begin(self) -> None:
         self._require_seeded_augment()  # `use_multiprocessing` can be set after construction.

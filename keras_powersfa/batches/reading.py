@@ -3,8 +3,9 @@
 import itertools
 import math
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import keras
@@ -14,7 +15,6 @@ from keras_powersfa._backend import private
 from keras_powersfa._backend.inference import count_samples
 from keras_powersfa._closed_form.moments import Moments
 from keras_powersfa._data.chunking import get_chunk_size
-from keras_powersfa._data.io.tensors import convert_to_numpy
 from keras_powersfa._data.validation import validate_integer
 from keras_powersfa.batches.base import RunBatches
 from keras_powersfa.batches.consistency import require_sampler
@@ -39,61 +39,44 @@ class Batch(NamedTuple):
     weights: Any = None
 
 
-class SamplerData:
-    """Every row and pair of a sampler, once."""
+@dataclass(eq=False)
+class CalibrationData:
+    """Every row and pair of a sampler, once; with `time_axis=1`, any clips that `fit` takes."""
 
-    time_axis = None
-
-    def __init__(self, batches: RunBatches) -> None:
-        require_sampler(batches)
-        self._batches = batches
+    data: Any
+    time_axis: int | None
+    batch_size: int | None
+    steps: int | None
+    _adapter: Any = None
+    _pass_count: int = 0
 
     def read_sample(self, model: keras.Model, width: int) -> tuple[list[Batch], int]:
         """Return batches that sample `width` features, and the size of a batch in a full pass."""
-        return _sample_rows(self._batches, width)
+        if isinstance(data := self.data, RunBatches):
+            size = data.get_chunk_size()
+            rows = data.draw_rows(_get_sample_count(data.read_inputs(data.draw_rows(1)), width))
+            starts = range(0, len(rows), size)
+            return [Batch(data.read_arrays(rows[i : i + size])) for i in starts], size
+        self._adapter = self._adapter or self._make_adapter(model)
+        if not (sample := _sample_adapter(data, self._adapter, width, self.steps)):
+            raise ValueError("The data to calibrate on holds no clips.")
+        return sample, count_samples(sample[0].x)
 
     def compute_moments(self, evaluate: Evaluate) -> Moments:
-        chunks = itertools.starmap(evaluate, _iter_chunks(self._batches))
+        if self.time_axis is not None:
+            return self._compute_clip_moments(evaluate)
+        chunks = itertools.starmap(evaluate, self.data.iter_chunks())
         first = next(chunks)
         if first[1] is None:
-            return self._batches.compute_moments(v for v, _ in itertools.chain([first], chunks))
+            return self.data.compute_moments(v for v, _ in itertools.chain([first], chunks))
         moments = Moments.empty(first[0].shape[-1])  # A sampler's pairs take no mask.
         for values, mask in itertools.chain([first], chunks):
             _add_valid_rows(moments, values, mask)
         return moments
 
-
-class ClipData:
-    """Clips in any container that `fit` takes."""
-
-    time_axis = 1
-
-    def __init__(self, data: Any, batch_size: int | None, steps: int | None) -> None:
-        self._data, self._pass_count = data, 0
-        self._adapter: Any = None
-        self._batch_size = (
-            None if batch_size is None else validate_integer("batch_size", batch_size)
-        )
-        self._steps = None if steps is None else validate_integer("steps", steps)
-        if isinstance(data, RunBatches):
-            require_sampler(data)
-        if steps is None and _is_infinite(data):
-            raise ValueError(
-                f"The {type(data).__name__} is infinite. Pass `steps`, the number of its batches "
-                "to calibrate on."
-            )
-
-    def read_sample(self, model: keras.Model, width: int) -> tuple[list[Batch], int]:
-        if isinstance(self._data, RunBatches):
-            return _sample_rows(self._data, width)
-        self._adapter = self._adapter or self._make_adapter(model)
-        if not (sample := _sample_adapter(self._data, self._adapter, width, self._steps)):
-            raise ValueError("The data to calibrate on holds no clips.")
-        return sample, count_samples(sample[0].x)
-
-    def compute_moments(self, evaluate: Evaluate) -> Moments:
+    def _compute_clip_moments(self, evaluate: Evaluate) -> Moments:
         moments, clip_count, batch_count = None, 0, 0
-        for x, weights in itertools.islice(self._iter_batches(), self._steps):
+        for x, weights in itertools.islice(self._iter_clips(), self.steps):
             values, mask = evaluate(clip_count + np.arange(count_samples(x)), x)
             moments = moments or Moments.empty(values.shape[-1])
             _add_valid_rows(moments, values, mask)
@@ -103,8 +86,8 @@ class ClipData:
             moments.add_steps(steps[weights != 0], weights[weights != 0])
             clip_count, batch_count = clip_count + len(values), batch_count + 1
         self._pass_count += 1
-        is_reread = isinstance(self._data, types.GeneratorType) and self._pass_count > 1
-        if moments is None or (is_reread and batch_count != self._steps):
+        is_reread = isinstance(self.data, types.GeneratorType) and self._pass_count > 1
+        if moments is None or (is_reread and batch_count != self.steps):
             raise ValueError(
                 "The data can be read only once, but this calibration takes several passes. Pass "
                 "arrays or a dataset, or an infinite generator and `steps`."
@@ -112,7 +95,7 @@ class ClipData:
         return moments
 
     def _make_adapter(self, model: keras.Model) -> Any:
-        data = self._data
+        data = self.data
         if not private.is_array_data(data):
             return private.get_data_adapter(data)
         weights = None
@@ -121,30 +104,34 @@ class ClipData:
         if isinstance(data, tuple) and inputs and len(keras.tree.flatten(data)) > len(inputs):
             data, _, weights = keras.utils.unpack_x_y_sample_weight(data)
         clip_size = sum(math.prod(part.shape[1:]) for part in keras.tree.flatten(data))
-        batch_size = self._batch_size or get_chunk_size(clip_size, _DEFAULT_BATCH_SIZE)
+        batch_size = self.batch_size or get_chunk_size(clip_size, _DEFAULT_BATCH_SIZE)
         return private.get_data_adapter(data, weights, batch_size)
 
-    def _iter_batches(self) -> Iterator[Batch]:
-        if isinstance(self._data, RunBatches):  # Its windows are the clips.
-            return (Batch(x) for _, x in _iter_chunks(self._data))
+    def _iter_clips(self) -> Iterator[Batch]:
+        if isinstance(self.data, RunBatches):  # Its windows are the clips.
+            return (Batch(x) for _, x in self.data.iter_chunks())
         return (Batch(x, weights) for x, _, weights in private.iter_numpy_batches(self._adapter))
-
-
-CalibrationData = SamplerData | ClipData
 
 
 def read_calibration_data(
     data: Any, time_axis: int | None, batch_size: int | None, steps: int | None
 ) -> CalibrationData:
-    if validate_time_axis(time_axis) is not None:
-        return ClipData(data, batch_size, steps)
-    sampler_data = SamplerData(data)
-    if batch_size is not None or steps is not None:
+    time_axis = validate_time_axis(time_axis)
+    if time_axis is None or isinstance(data, RunBatches):
+        require_sampler(data)
+    if time_axis is None and (batch_size is not None or steps is not None):
         raise ValueError(
             "`batch_size` and `steps` apply only with `time_axis=1`; a sampler is read whole. "
             f"Received: {batch_size=}, {steps=}"
         )
-    return sampler_data
+    batch_size = None if batch_size is None else validate_integer("batch_size", batch_size)
+    steps = None if steps is None else validate_integer("steps", steps)
+    if steps is None and _is_infinite(data):
+        raise ValueError(
+            f"The {type(data).__name__} is infinite. Pass `steps`, the number of its batches to "
+            "calibrate on."
+        )
+    return CalibrationData(data, time_axis, batch_size, steps)
 
 
 def sample_training_data(data: Any, adapter: Any, width: int) -> list[Batch]:
@@ -183,13 +170,6 @@ def _get_sample_count(x: Any, width: int) -> int:
     return max(min(_SAMPLE_COUNT, _SAMPLE_VALUE_COUNT // size), _SAMPLES_PER_FEATURE * width, 1)
 
 
-def _sample_rows(batches: RunBatches, width: int) -> tuple[list[Batch], int]:
-    size = batches.get_chunk_size()
-    rows = batches.draw_rows(_get_sample_count(batches.read_inputs(batches.draw_rows(1)), width))
-    chunks = (batches.read_inputs(rows[i : i + size]) for i in range(0, len(rows), size))
-    return [Batch(_convert_arrays(x)) for x in chunks], size
-
-
 def _sample_adapter(data: Any, adapter: Any, width: int, steps: int | None = None) -> list[Batch]:
     """Return the first batches, and then 2ⁿ-th ones, since the data may be in time order."""
     span = _GENERATOR_SPAN if isinstance(data, Iterator) else _SAMPLE_SPAN
@@ -203,15 +183,6 @@ def _sample_adapter(data: Any, adapter: Any, width: int, steps: int | None = Non
             if count >= min_count and any(map(has_target_shape, keras.tree.flatten(y))):
                 break  # Each batch of a sampler spans the data.
     return sample
-
-
-def _iter_chunks(batches: RunBatches) -> Iterable[tuple[np.ndarray, Any]]:
-    return ((rows, _convert_arrays(x)) for rows, x in batches.iter_chunks())
-
-
-def _convert_arrays(x: Any) -> Any:
-    """Return the result of a sampler's `transform`, which may be tensors, as arrays."""
-    return keras.tree.map_structure(lambda part: np.asarray(convert_to_numpy(part)), x)
 
 
 def _is_infinite(data: Any) -> bool:
