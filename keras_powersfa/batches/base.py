@@ -123,8 +123,9 @@ class RunBatches(keras.utils.PyDataset):
         """
         raise NotImplementedError
 
-    def _get_full_batch(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return all row indices, and the target for which the loss is exactly Equation 2."""
+    @property
+    def _full_batch(self) -> tuple[np.ndarray, np.ndarray]:
+        """All row indices, and the target for which the loss is exactly Equation 2."""
         raise NotImplementedError
 
     def compute_moments(self, chunks: Chunks) -> Moments:
@@ -139,7 +140,7 @@ class RunBatches(keras.utils.PyDataset):
         if not 0 <= index < self.steps * self._data_shard_count:
             raise IndexError(f"There are {len(self)} batches. Received index {index}.")
         step = self.epoch * self.steps + index // self._data_shard_count
-        rows, target = self._get_full_batch() if self._is_full_batch else self._sample_batch(step)
+        rows, target = self._full_batch if self._is_full_batch else self._sample_batch(step)
         x, extra_targets = self.read_inputs(rows), self._reader.read_targets(rows)
         if self.augment is not None:
             x = self._apply_augment(self.augment, x, step)

@@ -122,7 +122,7 @@ class GraphBatches(RunBatches):
         return rows, weights
 
     @cached_property
-    def _full_batch_target(self) -> np.ndarray:
+    def _full_batch(self) -> tuple[np.ndarray, np.ndarray]:
         node_count, edges = self._ring_size, self.adjacency.tocoo()
         # List each edge once, at the node with fewer edges, so that a hub keeps the target narrow.
         rank = np.diff(self.adjacency.indptr).astype(np.int64) * node_count + np.arange(node_count)
@@ -132,14 +132,9 @@ class GraphBatches(RunBatches):
         weights = np.zeros((node_count, columns.max() + 1))
         offsets = np.full(weights.shape, -1)
         offsets[0] = 1
-        offsets[sources, columns], weights[sources, columns] = (
-            neighbors - sources,
-            2 * edges.data[is_listed],
-        )
-        return make_target(offsets, weights)
-
-    def _get_full_batch(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.arange(self._ring_size), self._full_batch_target
+        offsets[sources, columns] = neighbors - sources
+        weights[sources, columns] = 2 * edges.data[is_listed]
+        return np.arange(node_count), make_target(offsets, weights)
 
     def compute_moments(self, chunks: Chunks) -> Moments:
         values = np.concatenate(list(chunks), dtype=np.float64)

@@ -90,12 +90,9 @@ class SeriesBatches(RunBatches):
             warn_about_delayed_columns(series)
         recordings, pairs = series.recordings, series.pairs
         self.lag = pairs.lag
-        weights = (
-            pairs.get_pair_weights(np.arange(pairs.row_count))
-            if pairs.weights is not None
-            else None
-        )
-        self._cumulative_weights = None if weights is None else np.cumsum(weights)
+        self._cumulative_weights: np.ndarray | None = None
+        if pairs.weights is not None:
+            self._cumulative_weights = np.cumsum(pairs.get_pair_weights(np.arange(pairs.row_count)))
         super().__init__(
             recordings,
             pairs,
@@ -103,7 +100,7 @@ class SeriesBatches(RunBatches):
             batch_size=batch_size,
             steps=steps,
             seed=seed,
-            run_length=run_length if weights is None else 2,
+            run_length=run_length if pairs.weights is None else 2,
             transform=transform,
             augment=augment,
             **kwargs,
@@ -125,7 +122,8 @@ class SeriesBatches(RunBatches):
             (starts[:, None] + np.arange(self.run_length)) % self._ring_size
         )
 
-    def _get_full_batch(self) -> tuple[np.ndarray, np.ndarray]:
+    @property
+    def _full_batch(self) -> tuple[np.ndarray, np.ndarray]:
         rows, weights = self.pairs.get_chained_rows(np.arange(self._ring_size))
         offsets = np.where(weights > 0, 1, -1)
         return rows, make_target(offsets[:, None], weights[:, None])
