@@ -14,12 +14,28 @@ import numpy as np
 PICKLE_FORMAT = 4
 
 
-def is_format_1(state: dict[str, Any]) -> bool:
-    """Format 1 pickled the instance's `__dict__`, without a version."""
-    return "format" not in state
+def migrate_state(state: dict[str, Any], estimator_class: Any) -> dict[str, Any]:
+    """Return the pickled `state` of an instance of `estimator_class` in the current format."""
+    if "format" not in state:  # Format 1 pickled the instance's `__dict__`, without a version.
+        instance = estimator_class()
+        instance.__dict__.update(_migrate_format_1_attributes(state))
+        state = instance.__getstate__()
+    if state["format"] > PICKLE_FORMAT:
+        raise ValueError(
+            f"This {estimator_class.__name__} was saved in format {state['format']}, and this "
+            f"version reads up to format {PICKLE_FORMAT}. Upgrade keras-powersfa."
+        )
+    if "n_neighbors" in state["parameters"]:  # `GraphPowerSFA` gave all nodes equal weight.
+        state["parameters"].setdefault("normalize_degrees", False)
+    results = state["fitted"]["results"] if state["fitted"] else {}
+    if "timescales_" in results:
+        results.setdefault("periods_", np.full(len(results["timescales_"]), np.nan))
+        for name in ("mean_", "components_", "patterns_"):
+            results.setdefault(name, None)
+    return state
 
 
-def migrate_format_1_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+def _migrate_format_1_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
     """Map a format 1 `__dict__` to the attributes that `__getstate__` reads today."""
     if "model_" not in attributes:
         return attributes
@@ -31,22 +47,3 @@ def migrate_format_1_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
         "glitch_rows_": np.zeros(0, int),
         "time_step_": np.nan,
     }
-
-
-def complete_state(state: dict[str, Any]) -> None:
-    """Add the parameters and results that `state` lacks if it is from an earlier format."""
-    if "n_neighbors" in state["parameters"]:  # `GraphPowerSFA` gave all nodes equal weight.
-        state["parameters"].setdefault("normalize_degrees", False)
-    results = state["fitted"]["results"] if state["fitted"] else {}
-    if "timescales_" in results:
-        results.setdefault("periods_", np.full(len(results["timescales_"]), np.nan))
-        for name in ("mean_", "components_", "patterns_"):
-            results.setdefault(name, None)
-
-
-def require_known_format(state: dict[str, Any], class_name: str) -> None:
-    if state["format"] > PICKLE_FORMAT:
-        raise ValueError(
-            f"This {class_name} was saved in format {state['format']}, and this "
-            f"version reads up to format {PICKLE_FORMAT}. Upgrade keras-powersfa."
-        )

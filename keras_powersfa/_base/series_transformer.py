@@ -1,6 +1,7 @@
 """The base class of the transformers for time series, which adds windows and segments."""
 
 from collections.abc import Mapping
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -123,10 +124,7 @@ class SeriesTransformer(SlowTransformer):
         """
         routing = super().get_metadata_routing()
         for name in ("times", "groups"):
-            for target, source in (
-                (routing.fit, routing.transform),
-                (routing.transform, routing.fit),
-            ):
+            for target, source in permutations([routing.fit, routing.transform]):
                 if target.requests.get(name) is None:
                     target.add_request(param=name, alias=source.requests.get(name))
         return routing

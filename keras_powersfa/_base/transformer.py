@@ -10,6 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from keras_powersfa._base import migrations
 from keras_powersfa._data.caller_warnings import warn
+from keras_powersfa._data.io.lists import require_same_columns
 from keras_powersfa._data.series.recordings import Recordings
 
 
@@ -58,14 +59,19 @@ class SlowTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
             self.feature_names_in_ = np.array(columns, dtype=object)
 
     def _validate_input_schema(self, recordings: Recordings) -> None:
-        has_column_names = recordings.columns and self._columns
-        if recordings.row_size != self.n_features_in_ and not has_column_names:
+        if recordings.columns and self._columns:
+            require_same_columns(recordings.columns, self._columns, "the data")
+        elif recordings.row_size != self.n_features_in_:
             raise ValueError(
                 f"X has {recordings.row_size} features, but {type(self).__name__} is expecting "
                 f"{self.n_features_in_} features as input. Reshape your data so that time is the "
                 "first axis."
             )
-        recordings.require_schema(self._row_shape, self._columns)
+        if recordings.row_shape != self._row_shape:
+            raise ValueError(
+                f"Expected rows of shape {self._row_shape}, as in `fit`. "
+                f"Received rows of shape {recordings.row_shape}."
+            )
 
     def _transform_recordings(self, recordings: Recordings) -> Any:
         container = self._output_container or get_config()["transform_output"]
@@ -122,12 +128,7 @@ class SlowTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if migrations.is_format_1(state):
-            migrated = type(self)()
-            migrated.__dict__.update(migrations.migrate_format_1_attributes(state))
-            state = migrated.__getstate__()
-        migrations.require_known_format(state, type(self).__name__)
-        migrations.complete_state(state)
+        state = migrations.migrate_state(state, type(self))
         type(self).__init__(self, **state["parameters"])
         self.set_output(transform=state["output"])
         if state["requests"] is not None:

@@ -1,7 +1,7 @@
 """Validated rows of one or several recordings, read in chunks or by index."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -14,7 +14,6 @@ from keras_powersfa._data.io.lists import (
     convert_recordings,
     is_list_of_recordings,
     require_no_nested_recordings,
-    require_same_columns,
 )
 from keras_powersfa._data.io.out_of_core import MemmapArray, SparseArray
 from keras_powersfa._data.io.tensors import convert_to_numpy
@@ -65,7 +64,7 @@ class Recordings:
         self.row_shape = self.input_row_shape or (1,)
         if isinstance(ignore, np.ndarray) and ignore.shape == self.row_shape:
             self.ignored_columns = ignore
-        elif ignore is not None:  # `require_schema` reports a mask of another shape.
+        elif ignore is not None:  # The transformer reports a mask of another shape.
             self.ignored_columns = find_nan_columns(self._arrays)
         if concatenated is None:
             for index, array in enumerate(arrays):
@@ -170,13 +169,3 @@ class Recordings:
     def find_rows_without_window(self) -> np.ndarray:
         """Return the ascending indices of the rows whose segment is shorter than `window`."""
         return np.zeros(0, int)
-
-    def require_schema(self, row_shape: tuple[int, ...], columns: Sequence[Any] | None) -> None:
-        """Raise a ValueError unless `row_shape` and `columns`, as stored by `fit`, match."""
-        if columns is not None and self.columns is not None:
-            require_same_columns(self.columns, columns, "the data")
-        if self.row_shape != tuple(row_shape):
-            raise ValueError(
-                f"Expected rows of shape {tuple(row_shape)}, as in `fit`. "
-                f"Received rows of shape {self.row_shape}."
-            )
