@@ -50,13 +50,6 @@ def compute_node_weights(adjacency: sparse.csr_array, normalize_degrees: bool) -
     return degrees / degrees[degrees > 0].mean()
 
 
-def _find_first_entry(matrix: sparse.csr_array, mask: np.ndarray) -> tuple[int, int]:
-    """Return the row and column of the first entry that `mask` selects from `matrix.data`."""
-    data_index = int(np.argmax(mask))
-    row = np.searchsorted(matrix.indptr, data_index, side="right") - 1
-    return int(row), int(matrix.indices[data_index])
-
-
 def validate_adjacency(adjacency: Any, node_count: int) -> sparse.csr_array:
     """Return a validated, symmetric float64 copy of `adjacency`, without its diagonal."""
     if not sparse.issparse(adjacency := convert_to_numpy(adjacency)):
@@ -71,7 +64,7 @@ def validate_adjacency(adjacency: Any, node_count: int) -> sparse.csr_array:
     weights.sum_duplicates()
     is_invalid = ~(np.isfinite(weights.data) & (weights.data >= 0))
     if is_invalid.any():
-        i, j = _find_first_entry(weights, is_invalid)
+        i, j = np.transpose(weights.tocoo().coords)[np.argmax(is_invalid)]
         raise ValueError(
             "The weights of `adjacency` must be finite and non-negative. "
             f"Received adjacency[{i}, {j}] = {weights[i, j]}."
@@ -84,9 +77,9 @@ def validate_adjacency(adjacency: Any, node_count: int) -> sparse.csr_array:
     transposed = weights.T.tocsr()
     symmetric = (weights + transposed) / 2
     # Kernels computed in float32 are symmetric only up to rounding.
-    excess_asymmetry = abs(weights - transposed) - 1e-4 * symmetric
-    if (excess_asymmetry.data > 0).any():
-        i, j = _find_first_entry(excess_asymmetry, excess_asymmetry.data > 0)
+    is_asymmetric = abs(weights - transposed) > 1e-4 * symmetric
+    if is_asymmetric.nnz:
+        i, j = np.transpose(is_asymmetric.nonzero())[0]
         raise ValueError(
             f"`adjacency` must be symmetric, but entry [{i}, {j}] is {weights[i, j]} and entry "
             f"[{j}, {i}] is {weights[j, i]}. Pass `(adjacency + adjacency.T) / 2`."

@@ -106,9 +106,7 @@ def _count_used_rows(segment_lengths: np.ndarray, lag: int, window: int) -> int:
 
 def make_windows(recordings: Recordings, window: int, segmentation: Segmentation) -> Recordings:
     """Return windows that stay within segments; `recordings` itself for `window=1`."""
-    if window == 1:
-        return recordings
-    return Windows(recordings, window, segmentation.segments, segmentation.row_order)
+    return recordings if window == 1 else Windows(recordings, window, segmentation)
 
 
 def get_unwindowed_series(series: Series) -> Series:
@@ -116,7 +114,9 @@ def get_unwindowed_series(series: Series) -> Series:
     windows = series.recordings
     if not isinstance(windows, Windows):
         return series
-    return Series(windows.unwindowed, windows.get_unwindowed_pairs())
+    segments, row_order, *_ = windows.segmentation
+    is_long = segments[:, 1] - segments[:, 0] > windows.window
+    return Series(windows.unwindowed, PairIndex(segments[is_long], 1, row_order))
 
 
 def add_lag_jitter(series: Series) -> Series:
@@ -128,8 +128,9 @@ def add_lag_jitter(series: Series) -> Series:
     """
     windows, pairs = series.recordings, series.pairs
     if isinstance(windows, Windows):
+        first_window_ends = windows.segmentation.segments[:, 0] + windows.window - 1
         for max_lag_jitter in range(-(-windows.window // 4), 0, -1):
-            jittered_pairs = pairs.add_lag_jitter(max_lag_jitter, windows.first_window_ends)
+            jittered_pairs = pairs.add_lag_jitter(max_lag_jitter, first_window_ends)
             if 2 * jittered_pairs.pair_count >= pairs.pair_count:
                 jittered_windows = windows.add_lag_jitter(max_lag_jitter, pairs.lag)
                 return series._replace(recordings=jittered_windows, pairs=jittered_pairs)

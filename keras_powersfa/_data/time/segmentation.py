@@ -42,6 +42,10 @@ class Segmentation(NamedTuple):
     time_unit: str | None = "rows"
     metadata_effects: Mapping[str, bool] = {}
 
+    def get_rows(self, time_indices: np.ndarray) -> np.ndarray:
+        """Convert time indices to row indices."""
+        return time_indices if self.row_order is None else self.row_order[time_indices]
+
 
 def find_segments(
     x: Any, recording_starts: np.ndarray, times: Any = None, groups: Any = None, *, is_list: bool

@@ -4,7 +4,6 @@ from datetime import date, datetime, timedelta
 from numbers import Real
 from typing import Any
 
-import narwhals.stable.v2 as nw
 import numpy as np
 
 from keras_powersfa._data.io.dataframes import normalize_arrow
@@ -28,8 +27,6 @@ def convert_to_vector(values: Any) -> np.ndarray:
         return np.asarray(array, f"datetime64[{array.unit}]")
     if isinstance(dtype, np.dtype) and hasattr(values, "to_numpy"):
         return values.to_numpy()
-    if not hasattr(values, "iloc") and nw.dependencies.is_into_series(values):
-        return nw.from_native(values, series_only=True).to_numpy()
     return np.asarray(values)
 
 
