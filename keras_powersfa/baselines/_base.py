@@ -2,13 +2,9 @@
 
 from typing import Any, Self
 
-import numpy as np
-
 from keras_powersfa._base.fit_arguments import require_ignorable_y
 from keras_powersfa._base.series_transformer import SeriesTransformer
 from keras_powersfa._base.transformer import SlowTransformer
-from keras_powersfa._closed_form.moments import SIGN_ROW_COUNT
-from keras_powersfa._closed_form.slowness import compute_canonical_signs
 from keras_powersfa._data.series.checks import require_no_transitions, warn_about_delayed_columns
 from keras_powersfa._data.series.dataset import Series, read_series
 from keras_powersfa._data.series.recordings import Recordings
@@ -41,11 +37,8 @@ class Baseline(SlowTransformer):
     def compute_features(self, recordings: Recordings) -> FloatArray:
         return execute_in_chunks(self.flow_, recordings.take_rows, recordings.row_count)
 
-    def _set_fitted_state(self, recordings: Recordings, nodes: Any, first_rows: np.ndarray) -> None:
-        """Store the trained `nodes`, which end in a `SlowNode`, and set the fitted attributes.
-
-        The outputs at the row indices `first_rows` determine the sign of each feature.
-        """
+    def _set_fitted_state(self, recordings: Recordings, nodes: Any) -> None:
+        """Store the trained `nodes`, which end in a `SlowNode`, and set the fitted attributes."""
         output_node = nodes[-1] if isinstance(nodes[-1], SlowNode) else nodes[-1].flow[-1]
         if output_node.output_dim < self.n_components:
             raise ValueError(
@@ -55,9 +48,6 @@ class Baseline(SlowTransformer):
                 f"dependent columns do not count. Set `n_components` to at most "
                 f"{output_node.output_dim}."
             )
-        count = len(first_rows)
-        outputs = execute_in_chunks(nodes, lambda i: recordings.take_rows(first_rows[i]), count)
-        output_node.apply_signs(compute_canonical_signs(outputs))
         self.flow_: Any = mdp.Flow(nodes)
         self.delta_values_: FloatArray = output_node.d
         self._set_input_schema(recordings.unwindowed.row_shape, recordings.columns)
@@ -76,12 +66,6 @@ class SeriesBaseline(SeriesTransformer, Baseline):
         self.n_components = n_components
         self.lag = lag
         self.window = window
-
-    def _validate_parameters(self) -> None:
-        super()._validate_parameters()
-        validate_integer("window", self.window)
-        if self.lag is not None:
-            validate_integer("lag", self.lag)
 
     def fit(
         self,
@@ -112,11 +96,9 @@ class SeriesBaseline(SeriesTransformer, Baseline):
         series = self.read_series(X, times, groups, sample_weight)
         require_no_transitions(series, y)
         warn_about_delayed_columns(series)
-        recordings, pairs = series.recordings, series.pairs
-        trainer = GreedyTrainer(recordings, pairs)
-        self._train_layers(trainer, recordings)
-        first_rows = pairs.get_rows(np.arange(min(SIGN_ROW_COUNT, pairs.row_count)))
-        self._set_fitted_state(recordings, trainer.nodes, first_rows)
+        trainer = GreedyTrainer(series.recordings, series.pairs)
+        self._train_layers(trainer, series.recordings)
+        self._set_fitted_state(series.recordings, trainer.nodes)
         self._set_expected_metadata(series, times, groups)
         return self
 

@@ -55,10 +55,8 @@ class SlowNode(mdp.nodes.GSFANode):
     def __init__(self, output_count: int, source_dtype: DTypeLike = np.float64) -> None:
         super().__init__(dtype="float64")
         self._n_outputs = output_count
-        self._symeig = self._solve_in_range
         self._origin: Any = None
         self._rounding_error = get_rounding_error(np.dtype(source_dtype), computed=False)
-        self._moments: Moments | None = None
 
     def get_solution(self) -> dict[str, Any]:
         """Return the trained state as arrays. The keys are part of the pickle format."""
@@ -81,27 +79,26 @@ class SlowNode(mdp.nodes.GSFANode):
         node._training, node._train_phase = False, 1
         return node
 
-    def apply_signs(self, signs: FloatArray) -> None:
-        """Multiply each output by its entry in `signs`."""
-        self.sf *= signs
-        self._bias *= signs
-        self.pinv *= signs[:, None]
-
-    def _train(self, x: FloatArray, moments: Moments) -> None:
-        """Add the `moments` of one chunk. MDP reads only the width from its rows `x`."""
-        if self._moments is None:
-            self._moments = moments
-        else:
-            self._moments.merge(moments)
-
-    def _stop_training(self) -> None:
-        assert self._moments is not None
+    def fit_moments(self, moments: Moments) -> None:
+        """Train the node on the `moments` of all its inputs, in place of `train`."""
+        whitening = compute_whitening_matrix(moments, self._rounding_error)
+        (rank, width), row_count = whitening.shape, int(moments.count)
+        if rank == 0:
+            raise ValueError("The data is constant (rank 0), so it has no slow features.")
+        self.input_dim, self.output_dim = width, min(self._n_outputs, rank)
         # MDP gets centred sums: it subtracts the mean after squaring, which cancels at an offset.
-        moments, self._origin = self._moments, self._moments.mean
+        self._origin = moments.mean
         self._covdcovmtx.add_samples(moments.scatter, np.zeros_like(moments.mean), moments.count)
         self._covdcovmtx.add_diffs(moments.step_scatter, moments.step_weight)
-        super()._stop_training()
-        self._moments = None
+        self._symeig = partial(self._solve_in_range, moments, whitening)
+        self._train_phase_started = True
+        self.stop_training()
+        del self._symeig  # Releases `moments`.
+        if rank >= row_count - 1:
+            warn(
+                f"{row_count} rows in {width} dimensions can be mapped to any output, so the "
+                "features will not generalize to new data. Use more rows or fewer dimensions."
+            )
 
     def _execute(self, x: FloatArray) -> FloatArray:
         return super()._execute(x - self._origin)
@@ -109,42 +106,24 @@ class SlowNode(mdp.nodes.GSFANode):
     def _inverse(self, y: FloatArray) -> FloatArray:
         return super()._inverse(y) + self._origin
 
-    def _set_range(self) -> None:
-        """Disable MDP's choice of `output_dim`: `_solve_in_range` sets it from the rank."""
-
     def _solve_in_range(
-        self, step_covariance: FloatArray, covariance: FloatArray, **_: Any
+        self, moments: Moments, whitening: FloatArray, _: Any, covariance: FloatArray, **__: Any
     ) -> tuple[FloatArray, FloatArray]:
         """Solve the eigenproblem in the subspace whose variance exceeds the rounding error.
 
-        Format 1 pickles refer to this method by name.
+        MDP passes the step covariance and `covariance`. Format 1 pickles refer to this by name.
         """
-        assert self._moments is not None
-        moments, row_count, width = self._moments, int(self._moments.count), len(covariance)
-        whitening_matrix = compute_whitening_matrix(moments, self._rounding_error)
-        if len(whitening_matrix) == 0:
-            raise ValueError("The data is constant (rank 0), so it has no slow features.")
-        self.output_dim = min(self._n_outputs, len(whitening_matrix))
         # Whitening leaves an error that grows with the condition number; MDP's solver removes it.
-        whitened_covariance = whitening_matrix @ covariance @ whitening_matrix.T
+        whitened_covariance = whitening @ covariance @ whitening.T
         solve = partial(mdp.utils.symeig, B=whitened_covariance, range=(1, self.output_dim))
-        deltas, matrix = solve_linear_sfa(moments, whitening_matrix, solve)
-        if len(whitening_matrix) >= row_count - 1:
-            warn(
-                f"{row_count} rows in {width} dimensions can be mapped to any output, so the "
-                "features will not generalize to new data. Use more rows or fewer dimensions."
-            )
+        deltas, matrix = solve_linear_sfa(moments, whitening, solve)
         # The least-squares reconstruction. Unlike a pseudoinverse, it is independent of the units.
         self.pinv = matrix @ covariance
         return deltas, matrix.T
 
 
-class _FixedNode(mdp.PreserveDimNode):
-    """A node without trainable parameters."""
-
-    @staticmethod
-    def is_trainable() -> bool:
-        return False
+class _FixedNode(mdp.nodes.IdentityNode):
+    """A node without trainable parameters, which keeps the width."""
 
     @staticmethod
     def is_invertible() -> bool:

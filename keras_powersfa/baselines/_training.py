@@ -100,7 +100,7 @@ class GreedyTrainer:
 
     def _train_node(self, node: SlowNode, preceding: Any, field_count: int, stride: int) -> None:
         """Train `node` on the outputs of the `preceding` nodes, for every `stride`-th chunk."""
-        pairs = self._pairs
+        pairs, moments = self._pairs, Moments.empty(node.input_dim)
         chunks = iter_index_chunks(self._row_count, get_chunk_size(self._max_uncached_row_size))
         if stride > 1:
             chunks = (chunk for chunk in chunks if len(pairs.find_pairs_ending_at(chunk)[0]))
@@ -112,9 +112,6 @@ class GreedyTrainer:
             values = np.ascontiguousarray(values).reshape(len(indices), field_count, -1)
             differences = values[np.searchsorted(indices, later)]
             differences -= values[np.searchsorted(indices, earlier)]
-            rows = values[-len(chunk) :].reshape(-1, node.input_dim)
-            moments = Moments.empty(node.input_dim)
-            moments.add_rows(rows, pairs.get_row_weights(chunk))
+            moments.add_rows(values[-len(chunk) :], pairs.get_row_weights(chunk))
             moments.add_steps(differences, pairs.get_pair_weights(earlier))
-            node.train(rows, moments)
-        node.stop_training()
+        node.fit_moments(moments)

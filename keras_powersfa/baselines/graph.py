@@ -67,8 +67,8 @@ class GraphSFA(Baseline):
             rows = execute_nodes([], recordings.read_range(0, recordings.row_count))
         # The Laplacian sums all edges in sparse products; MDP would loop over them in Python.
         moments = compute_graph_moments(rows, adjacency, node_weights)
-        node.train(moments.head, moments)
-        node.stop_training()
-        first_rows = np.arange(min(SIGN_ROW_COUNT, recordings.row_count))
-        self._set_fitted_state(recordings, [node], first_rows)
+        # The first rows determine the signs, even if their node weight is 0.
+        moments.head = execute_nodes([], recordings.read_range(0, SIGN_ROW_COUNT))
+        node.fit_moments(moments)
+        self._set_fitted_state(recordings, [node])
         return self

@@ -284,7 +284,8 @@ def test_invalid_data_raises(model, x, message):
 )
 def test_invalid_arguments_raise(make_model, message):
     with pytest.raises(ValueError, match=message):
-        make_model().fit(make_series(), np.ones((1500, 1500)))
+        model = make_model()
+        model.fit(make_series(), np.ones((1500, 1500)) if isinstance(model, GraphSFA) else None)
 
 
 @pytest.mark.parametrize(
