@@ -24,14 +24,9 @@ class Solid:
         self.normals, self.offsets = planes[:, :3], planes[:, 3]
 
 
-def compute_view_rotation(azimuth: float, elevation: float) -> NDArray[np.float64]:
-    """Return the rotation by `azimuth` about the vertical axis, then by `elevation`, in degrees."""
-    return Rotation.from_euler("yx", [azimuth, elevation], degrees=True).as_matrix()
-
-
 def cast_rays(
     solids: Sequence[Solid],
-    rotation: NDArray[np.float64],
+    view_angles: tuple[float, float],
     *,
     resolution: int,
     light: ArrayLike,
@@ -41,7 +36,7 @@ def cast_rays(
 
     Args:
         solids: The model.
-        rotation: From the model's coordinates to the viewer's.
+        view_angles: The rotation about the vertical axis and then the elevation, in degrees.
         resolution: Pixels per side.
         light: The direction to the light, in the viewer's coordinates. Its norm is the intensity.
         ambient: The brightness of a white face that receives no directional light.
@@ -49,6 +44,7 @@ def cast_rays(
     Returns:
         Brightness of shape (resolution, resolution), top row first.
     """
+    rotation = Rotation.from_euler("yx", view_angles, degrees=True).as_matrix()
     pixel_centres = ((np.arange(resolution) + 0.5) * 2 / resolution - 1).astype(np.float32)
     image = np.zeros((resolution, resolution), np.float32)
     z_buffer = np.full_like(image, -np.inf)

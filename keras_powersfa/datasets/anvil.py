@@ -14,7 +14,7 @@ from scipy.signal import lfilter
 
 from keras_powersfa._data.validation import validate_integer
 from keras_powersfa.datasets._poses import validate_poses
-from keras_powersfa.datasets._solids import Solid, cast_rays, compute_view_rotation
+from keras_powersfa.datasets._solids import Solid, cast_rays
 
 MIN_SIZE, MAX_SIZE = 8, 156
 ELEVATION = 25.0
@@ -208,8 +208,8 @@ def _choose_oversampling(pixel_count: int) -> int:
 
 def _render_anvil(resolution: int, azimuth: float, elevation: float, lighting: int) -> np.ndarray:
     light, ambient = LIGHTINGS[int(lighting)]
-    solids, rotation = _build_anvil(), compute_view_rotation(azimuth, elevation)
-    return 255 * cast_rays(solids, rotation, resolution=resolution, light=light, ambient=ambient)
+    solids, angles = _build_anvil(), (azimuth, elevation)
+    return 255 * cast_rays(solids, angles, resolution=resolution, light=light, ambient=ambient)
 
 
 def _make_block(*rectangles: tuple[float, ...]) -> list[tuple[float, ...]]:

@@ -3,15 +3,14 @@ import itertools
 import numpy as np
 import pytest
 
-from keras_powersfa.datasets._solids import Solid, cast_rays, compute_view_rotation
+from keras_powersfa.datasets._solids import Solid, cast_rays
 from keras_powersfa.datasets.anvil import LIGHTINGS, AnvilCamera, random_walk, render_views
 
 CUBE = np.array(list(itertools.product((-0.5, 0.5), repeat=3)))
 
 
 def render_solids(solids, azimuth=0, elevation=0, light=(0, 0, 0), ambient=1.0):
-    rotation = compute_view_rotation(azimuth, elevation)
-    return cast_rays(solids, rotation, resolution=200, light=light, ambient=ambient)
+    return cast_rays(solids, (azimuth, elevation), resolution=200, light=light, ambient=ambient)
 
 
 @pytest.mark.parametrize("azimuth, elevation", [(0, 0), (90, 0), (30, 25), (200, 70), (45, 90)])
