@@ -8,12 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from keras_powersfa.datasets._download import (
-    download_files,
-    read_checksums,
-    resolve_directory,
-    validate_indices,
-)
+from keras_powersfa.datasets._download import download_files, validate_indices
 
 URL = (
     "https://raw.githubusercontent.com/msmbuilder/msmb_data/"
@@ -67,12 +62,9 @@ def load_alanine_dipeptide(
             "`load_alanine_dipeptide` reads its files with MDTraj, which the `notebooks` extra "
             "includes. Run `pip install mdtraj`."
         ) from error
-    directory = resolve_directory(directory, "alanine_dipeptide")
     filenames = [f"trajectory-{index}.dcd" for index in indices]
-    checksums = read_checksums("alanine_dipeptide")
-    download_files(
-        {name: checksums[name] for name in (_TOPOLOGY_FILENAME, *filenames)}, url or URL, directory
-    )
+    required_files = [_TOPOLOGY_FILENAME, *filenames]
+    directory = download_files("alanine_dipeptide", required_files, url or URL, directory)
 
     topology = mdtraj.load_pdb(str(directory / _TOPOLOGY_FILENAME), standard_names=False).topology
     runs = [_read_positions(directory / filename, topology.n_atoms) for filename in filenames]

@@ -5,7 +5,7 @@ affect every module of `datasets`.
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from keras_powersfa._data.validation import validate_integer
@@ -41,24 +41,30 @@ def validate_indices(name: str, indices: Iterable[int] | None, count: int) -> li
 
 
 def download_files(
-    checksums: Mapping[str, str], base_url: str, directory: Path, *, advice: str = ""
-) -> None:
-    """Downloads each file that is missing from `directory`, or whose checksum does not match.
+    name: str,
+    filenames: Sequence[str],
+    base_url: str,
+    directory: str | os.PathLike[str] | None,
+    advice: str = "",
+) -> Path:
+    """Downloads each file that is missing or has a wrong checksum, and returns the directory.
 
     Args:
-        checksums: The SHA-256 checksum per filename.
+        name: The name of the data set, for `read_checksums` and `resolve_directory`.
+        filenames: The files to download.
         base_url: The URL of the directory that contains the files.
         directory: The target directory.
         advice: Appended to the error message.
     """
     import pooch
 
-    for filename, checksum in checksums.items():
+    directory, checksums = resolve_directory(directory, name), read_checksums(name)
+    for filename in filenames:
         file_url = f"{base_url.rstrip('/')}/{filename}"
         try:
-            pooch.retrieve(file_url, checksum, fname=filename, path=directory, progressbar=True)
+            pooch.retrieve(file_url, checksums[filename], filename, directory, progressbar=True)
         except (OSError, ValueError) as error:
-            missing = [n for n in checksums if n != filename and not (directory / n).exists()]
+            missing = [n for n in filenames if n != filename and not (directory / n).exists()]
             if missing:
                 advice += f"\nAlso missing, from the same base URL: {', '.join(missing)}"
             raise OSError(
@@ -66,3 +72,4 @@ def download_files(
                 f"download it manually and save it as {directory.absolute() / filename}{advice}\n"
                 f"Cause: {error}"
             ) from error
+    return directory

@@ -8,19 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from keras_powersfa.datasets._download import (
-    download_files,
-    read_checksums,
-    resolve_directory,
-    validate_indices,
-)
+from keras_powersfa.datasets._download import download_files, read_checksums, validate_indices
 
 URL = (
     "https://raw.githubusercontent.com/anas337/"
     "Human-Activity-Recognition-Using-Smartphones.github.io/"
     "df9773951f723fa944ac05e92eefb0a03b0c45f1/Data/Original-Data/HAPT-Dataset/Raw-Data"
 )
-_LABELS_FILENAME = "labels.txt"
 _SENSORS = ("acc", "gyro")
 
 
@@ -65,13 +59,10 @@ def load_phone_sensors(
     # One per recording, such as "exp03_user02.txt".
     suffixes = sorted(name.removeprefix("acc_") for name in checksums if name.startswith("acc_"))
     indices = validate_indices("recordings", recordings, len(suffixes))
-    directory = resolve_directory(directory, "phone_sensors")
     filenames = [f"{sensor}_{suffixes[index]}" for index in indices for sensor in _SENSORS]
-    download_files(
-        {name: checksums[name] for name in (_LABELS_FILENAME, *filenames)}, url or URL, directory
-    )
+    directory = download_files("phone_sensors", ["labels.txt", *filenames], url or URL, directory)
 
-    labels = np.loadtxt(directory / _LABELS_FILENAME, dtype=int)
+    labels = np.loadtxt(directory / "labels.txt", dtype=int)
     parts = [_read_recording(directory, suffixes[index], index, labels) for index in indices]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 

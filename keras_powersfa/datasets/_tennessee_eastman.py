@@ -7,12 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from keras_powersfa.datasets._download import (
-    download_files,
-    read_checksums,
-    resolve_directory,
-    validate_indices,
-)
+from keras_powersfa.datasets._download import download_files, validate_indices
 
 URL = (
     "https://raw.githubusercontent.com/camaramm/tennessee-eastman-profBraatz/"
@@ -62,9 +57,8 @@ def load_tennessee_eastman(
     """
     numbers = validate_indices("faults", faults, _FAULT_COUNT + 1)
     fault_by_run = {"d00": 0, "d00_te": 0} | {f"d{number:02}_te": number for number in numbers}
-    directory = resolve_directory(directory, "tennessee_eastman")
-    checksums, filenames = read_checksums("tennessee_eastman"), [f"{r}.dat" for r in fault_by_run]
-    download_files({name: checksums[name] for name in filenames}, url or URL, directory)
+    filenames = [f"{run}.dat" for run in fault_by_run]
+    directory = download_files("tennessee_eastman", filenames, url or URL, directory)
 
     runs = [np.loadtxt(directory / filename) for filename in filenames]
     runs[0] = runs[0].T  # Only this file has time as its second axis.

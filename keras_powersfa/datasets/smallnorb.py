@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from keras_powersfa._data.caller_warnings import warn
-from keras_powersfa.datasets._download import download_files, resolve_directory
+from keras_powersfa.datasets._download import download_files, read_checksums, resolve_directory
 from keras_powersfa.datasets.views import Views
 
 URL = "https://cs.nyu.edu/~ylclab/data/norb-v1.0-small/"
@@ -26,20 +26,6 @@ CATEGORIES = ("animal", "human", "plane", "truck", "car")
 _TRAINING = "smallnorb-5x46789x9x18x6x2x96x96-training"
 _TESTING = "smallnorb-5x01235x9x18x6x2x96x96-testing"
 _TESTING_INSTANCES = (0, 1, 2, 3, 5)
-_SHA256 = {
-    f"{_TRAINING}-dat.mat.gz": "5ffd6272a07d32695ee1082a26a41a93a37aab8c28da047f8c34ed348d214873",
-    f"{_TRAINING}-cat.mat.gz": "2784e542c1922060691090952b6cd6278879a216c90f81476f0f00256d42cdaa",
-    f"{_TRAINING}-info.mat.gz": "de7eb932ebe7a4ee16217fead60660d0eb3d23632c2f4d1c51f88c501c17bf32",
-    f"{_TESTING}-dat.mat.gz": "cf7104eed3e51174d2f65b66d1e5878b9da233b886f161b0d88f4510ba2c7474",
-    f"{_TESTING}-cat.mat.gz": "ecaf6d5bb8c3bc5eab9cf0258f6d2198dd474e016e374836fc097f2e5ff509ff",
-    f"{_TESTING}-info.mat.gz": "16adf314226327ee006d1a44db8cfef52773c06c829951d5653a9f6f310248a2",
-    f"{_TRAINING}-dat.mat": "4813bf104d229583fea8ed57fdc3e9258c927b8dfb43d75412e854a7a9588067",
-    f"{_TRAINING}-cat.mat": "591ed90c090cb6724593e8de28180bd602095ee8ec82bd1a5ca30b488cd1d06e",
-    f"{_TRAINING}-info.mat": "6b4075d3800ba0c6fa8c46a02f672572abe7b93f7ed82fb7668354a99ef03306",
-    f"{_TESTING}-dat.mat": "2b1de646c57ffdc259b8fb973a6453e90915248a8fdb4d9df948786bdae72b34",
-    f"{_TESTING}-cat.mat": "591ed90c090cb6724593e8de28180bd602095ee8ec82bd1a5ca30b488cd1d06e",
-    f"{_TESTING}-info.mat": "318f817236b7c97af03cd90e07a9cbb4346e20ef83a1118a61eeb50e3b96db7e",
-}
 # Per kind of file: the header's magic number, the dtype that it encodes, and the shape of a row.
 _FORMATS: dict[str, tuple[int, str, tuple[int, ...]]] = {
     "cat": (0x1E3D4C54, "<i4", ()),
@@ -115,16 +101,12 @@ def download_smallnorb(
     Example:
         >>> directory = download_smallnorb("norb")  # doctest: +SKIP
     """
-    directory = resolve_directory(folder)
     filenames = [f"{_get_filename_prefix(instance)}-{kind}.mat.gz" for kind in _FORMATS]
-    download_files(
-        {filename: _SHA256[filename] for filename in filenames},
-        url or URL,
-        directory,
-        advice="\nTo use files in another directory, pass it to `load_smallnorb`, or as --data on "
-        "the command line. `reproduce turntable` needs no download.",
+    advice = (
+        "\nTo use files in another directory, pass it to `load_smallnorb`, or as --data on "
+        "the command line. `reproduce turntable` needs no download."
     )
-    return directory
+    return download_files("smallnorb", filenames, url or URL, resolve_directory(folder), advice)
 
 
 def _get_filename_prefix(instance: int) -> str:
@@ -151,7 +133,7 @@ def _read_matrix_file(path: Path, kind: str, row_mask: np.ndarray | None = None)
         raise ValueError(
             f"{path} is not an intact smallNORB {kind} file: {error}. Download it again from {URL}"
         ) from error
-    if checksum != _SHA256[path.name.removesuffix(".gz")]:
+    if checksum != read_checksums("smallnorb")[path.name.removesuffix(".gz")]:
         warn(
             f"{path} is well-formed, but its checksum is not that of the official file. Unless "
             f"you changed it on purpose, download it again from {URL}"

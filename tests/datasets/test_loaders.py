@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from keras_powersfa.datasets import (
     _alanine_dipeptide,
+    _download,
     _phone_sensors,
     _tennessee_eastman,
     load_alanine_dipeptide,
@@ -42,7 +43,8 @@ def phone_server(tmp_path, start_server, monkeypatch):
     for filename, text in GENERATED_FILES.items():
         (directory / filename).write_bytes(text.encode())
         checksums[filename] = hashlib.sha256(text.encode()).hexdigest()
-    monkeypatch.setattr(_phone_sensors, "read_checksums", lambda name: checksums)
+    for module in (_download, _phone_sensors):
+        monkeypatch.setattr(module, "read_checksums", lambda name: checksums)
     return start_server(directory, _phone_sensors)
 
 

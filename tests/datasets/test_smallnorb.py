@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from keras_powersfa.datasets import smallnorb
+from keras_powersfa.datasets import _download, smallnorb
 from keras_powersfa.datasets.smallnorb import download_smallnorb, load_smallnorb
 from keras_powersfa.datasets.views import Views, read_views
 
@@ -41,11 +41,14 @@ def source_directory(tmp_path, monkeypatch):
     """Gzipped files of four photographs, whose checksums replace the official ones."""
     directory = tmp_path / "source"
     directory.mkdir()
+    checksums = _download.read_checksums("smallnorb")
+    for module in (_download, smallnorb):
+        monkeypatch.setattr(module, "read_checksums", lambda name: checksums)
     for kind, content in FILES.items():
         name, compressed = f"{PREFIX}-{kind}.mat", gzip.compress(content)
         (directory / f"{name}.gz").write_bytes(compressed)
         for key, data in [(name, content), (f"{name}.gz", compressed)]:
-            monkeypatch.setitem(smallnorb._SHA256, key, hashlib.sha256(data).hexdigest())
+            checksums[key] = hashlib.sha256(data).hexdigest()
     return directory
 
 
