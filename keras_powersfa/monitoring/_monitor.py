@@ -158,14 +158,15 @@ class SlowFeatureMonitor(OutlierMixin, SeriesTransformer):
         inputs = fit_inputs(time_indices[outlier_rows])
         model = inputs.fit_model(pairs)
         slow_count = self._select_slow_count(model, inputs.estimator, window, pairs.pair_count)
-        held_out = []
+        held_out, steps = [], _get_steps(pairs)
         for block, training, validation in folds:
             with warnings.catch_warnings(action="ignore"):  # They repeat those of the first fit.
                 fold_inputs = fit_inputs(np.r_[time_indices[outlier_rows], block])
             # A direction that varies only in the held-out block has a variance in `model`.
             fold_model = fold_inputs.fit_model(training).remove_residuals()
-            held_out.append(fold_inputs.compute_statistics(fold_model, slow_count, validation))
-        steps, statistics = _get_steps(pairs), np.concatenate(held_out)
+            fold_steps = steps[:, validation]
+            held_out.append(fold_inputs.compute_statistics(fold_model, slow_count, fold_steps))
+        statistics = np.concatenate(held_out)
         limits = compute_limits(statistics, self.false_alarm_rate)
         training_statistics = inputs.compute_statistics(model.remove_residuals(), slow_count, steps)
         ratios = limits / compute_limits(training_statistics, self.false_alarm_rate)
@@ -344,20 +345,15 @@ def _get_steps(pairs: PairIndex) -> np.ndarray:
     return np.stack([*map(pairs.get_rows, pairs.find_pairs_ending_at(np.arange(pairs.row_count)))])
 
 
-def _split_folds(pairs: PairIndex, windows: Recordings) -> list[tuple[slice, PairIndex, Any]]:
-    """Per block, return the time indices it reads, the pairs that read none, and its steps."""
+def _split_folds(pairs: PairIndex, windows: Recordings) -> list[tuple[slice, PairIndex, slice]]:
+    """Per block, return the time indices it reads, the pairs that read none, and its pairs."""
     folds, margins = [], np.array([[-windows.window, windows.window]])
     edges = [index * pairs.pair_count // _FOLD_COUNT for index in range(_FOLD_COUNT + 1)]
     for first, stop in pairwise(edges if pairs.pair_count >= _FOLD_COUNT else []):
         block = pairs.get_start_indices(np.array([first, stop - 1])) + np.array([0, 1])
         training = pairs.filter_by_start_index(block + margins, inside=False)
-        folds.append(
-            (
-                slice(block[0] - windows.window + 1, block[1] + 1),
-                training,
-                _get_steps(pairs.slice_pairs(first, stop)),
-            )
-        )
+        time_indices = slice(block[0] - windows.window + 1, block[1] + 1)
+        folds.append((time_indices, training, slice(first, stop)))
     if min((training.pair_count for _, training, _ in folds), default=0) <= windows.row_size:
         raise ValueError(
             f"The series is too short: its {windows.row_count} sample(s) have {pairs.pair_count} "
