@@ -12,12 +12,21 @@ from keras_powersfa.layers import QuadraticExpansion, Whitening
 _INITIAL_OFFSET = 1.5
 
 
-def build_power_whitening(
-    n_iterations: int, seed: int | None = None, method: str = "power"
-) -> Whitening:
-    """Builds the paper's Algorithm 1, without this package's error check and collapse penalty."""
+def build_constraint(name: str, n_iterations: int | None, seed: int | None = None) -> keras.Layer:
+    """Builds a network's last layer: "unconstrained", "unit_variance", "exact" or a power method.
+
+    Only the power methods use `n_iterations` and `seed`. As the paper's Algorithm 1, they lack this
+    package's error check and collapse penalty.
+    """
+    if name == "unconstrained":
+        return keras.layers.Identity()
+    if name == "unit_variance":
+        # The default epsilon would let the variance fall well below 1.
+        return keras.layers.BatchNormalization(center=False, scale=False, epsilon=1e-12)
+    if name == "exact":
+        return Whitening()
     return Whitening(
-        method, n_iterations=n_iterations, seed=seed, max_error=math.inf, collapse_penalty=0
+        name, n_iterations=n_iterations, seed=seed, max_error=math.inf, collapse_penalty=0
     )
 
 

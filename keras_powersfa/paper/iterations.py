@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import keras
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -16,13 +15,8 @@ from keras_powersfa import Whitening, delta_values
 from keras_powersfa.baselines import LinearSFA
 from keras_powersfa.datasets.trigonometric import trigonometric_series
 from keras_powersfa.paper import synthetic
-from keras_powersfa.paper.architectures import build_network, build_power_whitening
-from keras_powersfa.paper.harness.report import (
-    aggregate_runs,
-    create_figure,
-    label_log_axis,
-    print_table,
-)
+from keras_powersfa.paper.architectures import build_constraint, build_network
+from keras_powersfa.paper.harness import report
 from keras_powersfa.paper.harness.store import Experiment
 from keras_powersfa.paper.harness.training import TrainingConfig
 
@@ -75,27 +69,30 @@ def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str
     settings = QUICK if quick else Settings()
     experiment = Experiment("iterations", out, settings)
 
-    def run_seeds(name: str, count: int, config: TrainingConfig, **options: Any) -> Scores:
-        build_constraint = partial(_build_constraint, **options)
-        compute = partial(_run_trial, build_constraint, config, settings.n_features)
+    def run_seeds(name: str, count: int, config: TrainingConfig, build_layer: Any) -> Scores:
+        compute = partial(_run_trial, build_layer, config, settings.n_features)
         runs = experiment.run_seeds(f"{name}, {config.batch_size} rows", compute, count)
-        scores = aggregate_runs(runs, ["covariance", "ratio_to_optimum"])
+        scores = report.aggregate_runs(runs, ["covariance", "ratio_to_optimum"])
         return {"deltas": np.mean([run["deltas"] for run in runs], axis=0), **scores}
 
-    by_iterations = {
-        n: run_seeds(f"{n} iterations", settings.n_trials, settings.paper, n_iterations=n)
-        for n in settings.iterations
-    }
-    exact = run_seeds("gamma 0", settings.n_trials, settings.ours)
-    configs = [dataclasses.replace(settings.ours, batch_size=n) for n in settings.gamma_batch_sizes]
+    def run_iterations(count: int) -> Scores:
+        build_layer = partial(build_constraint, "power" if count else "unit_variance", count)
+        return run_seeds(f"{count} iterations", settings.n_trials, settings.paper, build_layer)
+
+    def run_gamma(gamma: float, count: int, batch_size: int) -> Scores:
+        config = dataclasses.replace(settings.ours, batch_size=batch_size)
+        return run_seeds(f"gamma {gamma:g}", count, config, lambda _: Whitening(gamma=gamma))
+
+    by_iterations = {count: run_iterations(count) for count in settings.iterations}
+    exact = run_gamma(0, settings.n_trials, settings.ours.batch_size)
     by_gamma = {
-        config.batch_size: {
-            gamma: run_seeds(f"gamma {gamma:g}", settings.n_gamma_trials, config, gamma=gamma)
+        batch_size: {
+            gamma: run_gamma(gamma, settings.n_gamma_trials, batch_size)
             for gamma in settings.gammas
             # With gamma=0, `Whitening` rejects a batch too small for a full-rank covariance.
-            if gamma or config.batch_size > settings.n_features + 1
+            if gamma or batch_size > settings.n_features + 1
         }
-        for config in configs
+        for batch_size in settings.gamma_batch_sizes
     }
 
     _print_iterations({**by_iterations, "exact": exact})
@@ -106,17 +103,11 @@ def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str
     return experiment.save_summary({"iterations": by_iterations, "exact": exact, "gamma": by_gamma})
 
 
-def _build_constraint(seed: int, n_iterations: int | None = None, gamma: float = 0) -> keras.Layer:
-    if n_iterations == 0:
-        return synthetic.build_unit_variance_layer()
-    return build_power_whitening(n_iterations, seed) if n_iterations else Whitening(gamma=gamma)
-
-
 def _run_trial(
-    build_constraint: Callable[[int], Any], config: TrainingConfig, n_features: int, seed: int
+    build_layer: Callable[[int], Any], config: TrainingConfig, n_features: int, seed: int
 ) -> dict[str, Any]:
     x = trigonometric_series(seed=seed)
-    model = build_network(x.shape[1], n_features, constraint=build_constraint(seed))
+    model = build_network(x.shape[1], n_features, constraint=build_layer(seed))
     config.train_model(model, synthetic.make_sampler_factory(x, seed))
     features = synthetic.compute_raw_output(model, x)
     # With few iterations, Algorithm 1 can return one direction twice, so `features` may lack rank.
@@ -135,7 +126,9 @@ def _print_iterations(rows: dict[Any, Scores]) -> None:
         ratios = [f"{row['ratio_to_optimum'][key]:.2f}" for key in ("mean", "max")]
         cells.append([name, row["deltas"].mean(), f"{row['covariance']['mean']:.2g}", *ratios])
     header = ["Iterations", "Raw mean Δ", "Covariance", "Whitened Δ ÷ optimum", "Worst trial"]
-    print_table("Slowness and decorrelation against the number of power iterations", header, cells)
+    report.print_table(
+        "Slowness and decorrelation against the number of power iterations", header, cells
+    )
 
 
 def _print_gammas(by_gamma: dict[int, dict[float, Scores]], gammas: Sequence[float]) -> None:
@@ -144,7 +137,7 @@ def _print_gammas(by_gamma: dict[int, dict[float, Scores]], gammas: Sequence[flo
         ratios = {g: f"{scores['ratio_to_optimum']['mean']:.2f}" for g, scores in row.items()}
         rows.append([batch_size, *(ratios.get(gamma, "rejected") for gamma in gammas)])
     header = ["Rows per batch", *(f"γ = {gamma:g}" for gamma in gammas)]
-    print_table("Whitened Δ ÷ optimum against gamma", header, rows)
+    report.print_table("Whitened Δ ÷ optimum against gamma", header, rows)
 
 
 def _plot_with_range(ax: Axes, rows: dict[Any, Scores], name: str, label: str) -> None:
@@ -163,7 +156,7 @@ def _label_iteration_axes(ax: Axes, iterations: Sequence[int], ylabel: str) -> N
 
 
 def _plot_slowness(by_iterations: dict[int, Scores], exact: Scores) -> Figure:
-    figure = create_figure(11, 4)
+    figure = report.create_figure(11, 4)
     raw_ax, whitened_ax = figure.subplots(1, 2)
     deltas = np.array([row["deltas"] for row in by_iterations.values()])
     colors = colormaps["viridis"](np.linspace(0, 0.9, deltas.shape[1]))
@@ -179,12 +172,12 @@ def _plot_slowness(by_iterations: dict[int, Scores], exact: Scores) -> Figure:
     whitened_ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 0.06))
     whitened_ax.set_title("After exact whitening")
     _label_iteration_axes(whitened_ax, list(by_iterations), "Mean Δ ÷ optimum")
-    label_log_axis(whitened_ax)
+    report.label_log_axis(whitened_ax)
     return figure
 
 
 def _plot_covariance(by_iterations: dict[int, Scores], exact: Scores) -> Figure:
-    figure = create_figure(6, 4)
+    figure = report.create_figure(6, 4)
     ax = figure.subplots()
     _plot_with_range(ax, by_iterations, "covariance", "Algorithm 1, mean and range")
     ax.axhline(exact["covariance"]["mean"], label=_EXACT_LABEL, **_REFERENCE_STYLE)
@@ -194,12 +187,12 @@ def _plot_covariance(by_iterations: dict[int, Scores], exact: Scores) -> Figure:
 
 
 def _plot_gamma_sweep(by_gamma: dict[int, dict[float, Scores]]) -> Figure:
-    figure = create_figure(6, 4)
+    figure = report.create_figure(6, 4)
     ax = figure.subplots()
     for batch_size, row in by_gamma.items():
         _plot_with_range(ax, row, "ratio_to_optimum", f"{batch_size} rows per batch")
     ax.axhline(1, label="Closed form", **_REFERENCE_STYLE)
     ax.set(xlabel="γ", ylabel="Mean Δ ÷ optimum, after exact whitening", yscale="log")
-    label_log_axis(ax)
+    report.label_log_axis(ax)
     ax.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 0.06))
     return figure

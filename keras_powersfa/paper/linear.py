@@ -6,24 +6,18 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-import keras
 import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from keras_powersfa import SeriesBatches, SlownessLoss, Whitening, calibrate, delta_values, plots
+from keras_powersfa import SeriesBatches, SlownessLoss, calibrate, delta_values, plots
 from keras_powersfa.baselines import LinearSFA
 from keras_powersfa.datasets.trigonometric import trigonometric_series
-from keras_powersfa.paper.architectures import build_network, build_power_whitening
+from keras_powersfa.paper import synthetic
+from keras_powersfa.paper.architectures import build_constraint, build_network
 from keras_powersfa.paper.harness.report import create_figure, print_table
 from keras_powersfa.paper.harness.store import Experiment
 from keras_powersfa.paper.harness.training import TrainingConfig
-from keras_powersfa.paper.synthetic import (
-    build_unit_variance_layer,
-    compute_off_diagonal_covariance,
-    compute_raw_output,
-    make_sampler_factory,
-)
 
 TITLES = {
     "unconstrained": "No constraint",
@@ -90,7 +84,10 @@ def compare_constraints(
     optimal_delta, summary, rows = np.mean(trials["closed_form"]["deltas"]), {}, []
     for name, trial in trials.items():
         deltas, features = trial["deltas"], trial["features"]
-        mean_delta, covariance = np.mean(deltas), compute_off_diagonal_covariance(features)
+        mean_delta, covariance = (
+            np.mean(deltas),
+            synthetic.compute_off_diagonal_covariance(features),
+        )
         summary[name] = {
             "deltas": deltas,
             "mean_delta": mean_delta,
@@ -113,31 +110,22 @@ def _run_trial(name: str, x: NDArray[np.float64], settings: Settings) -> dict[st
     if name == "closed_form":
         features = LinearSFA(n_features).fit_transform(x)
     else:
-        model = build_network(x.shape[1], n_features, constraint=_build_constraint(name, settings))
+        constraint = build_constraint(name, settings.n_iterations, seed=0)
+        model = build_network(x.shape[1], n_features, constraint=constraint)
         # Feature weights order the outputs only under Algorithm 1; "exact" uses `calibrate`.
         loss = SlownessLoss(settings.feature_weights if name == "power" else None)
         config = settings.ours if name == "exact" else settings.paper
-        config.train_model(model, make_sampler_factory(x, seed=0), loss)
+        config.train_model(model, synthetic.make_sampler_factory(x, seed=0), loss)
         if name == "exact":
             calibrate(model, SeriesBatches(x))
             features = model.predict(x, batch_size=len(x), verbose=0)
         else:
-            features = compute_raw_output(model, x)
+            features = synthetic.compute_raw_output(model, x)
         if name == "power_zca":
             # Order by a rotation, which unlike `calibrate` keeps the whitening's error.
             steps = np.diff(features, axis=0)
             features = features @ np.linalg.eigh(steps.T @ steps).eigenvectors
     return {"features": features, "deltas": delta_values(features).tolist()}
-
-
-def _build_constraint(name: str, settings: Settings) -> keras.layers.Layer:
-    if name == "unconstrained":
-        return keras.layers.Identity()
-    if name == "unit_variance":
-        return build_unit_variance_layer()
-    if name in ("power", "power_zca"):
-        return build_power_whitening(settings.n_iterations, seed=0, method=name)
-    return Whitening()
 
 
 def _plot_trials(trials: dict[str, dict[str, Any]], step_count: int) -> tuple[Figure, Figure]:

@@ -112,7 +112,7 @@ def _run_trial(settings: Settings, network: str, method: str, seed: int) -> dict
     )
     build_model = partial(NETWORKS[network], series[0].shape[1], settings.n_features)
     if method == "power":
-        whitening = architectures.build_power_whitening(settings.n_iterations, seed)
+        whitening = architectures.build_constraint("power", settings.n_iterations, seed)
         model = build_model(constraint=whitening)
         return table1.run_gradient_trial(model, settings.power, series, seed)
     if method == "best":

@@ -19,12 +19,6 @@ def make_sampler_factory(x: NDArray[Any], seed: int) -> Callable[..., SeriesBatc
     return partial(SeriesBatches, x.astype("float32"), seed=seed)
 
 
-def build_unit_variance_layer() -> keras.layers.Layer:
-    """Builds a layer that standardises each feature of a batch but does not decorrelate them."""
-    # The default epsilon would let the variance fall well below 1.
-    return keras.layers.BatchNormalization(center=False, scale=False, epsilon=1e-12)
-
-
 def compute_unconstrained_output(model: keras.Sequential, x: NDArray[Any]) -> NDArray[np.float64]:
     """Returns the input of the last layer, which applies the constraint."""
     encoder = keras.Sequential(model.layers[:-1])

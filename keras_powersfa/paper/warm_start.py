@@ -135,7 +135,7 @@ def _run_trial(
     if method == "closed_form":
         return table1.run_greedy_trial(baseline, series)
 
-    whitening = architectures.build_power_whitening(settings.n_iterations, seed, "power_zca")
+    whitening = architectures.build_constraint("power_zca", settings.n_iterations, seed)
     if method == "random_start":
         model = build_model(settings.dimension, settings.feature_count, constraint=whitening)
     else:

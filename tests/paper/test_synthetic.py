@@ -9,7 +9,6 @@ from scipy import linalg
 
 from keras_powersfa.datasets.trigonometric import trigonometric_series
 from keras_powersfa.paper import architectures, iterations, linear, nonlinear, warm_start
-from keras_powersfa.paper.architectures import build_power_whitening
 from keras_powersfa.paper.harness.training import TrainingConfig
 from keras_powersfa.paper.synthetic import compute_raw_output, make_sampler_factory
 
@@ -29,7 +28,7 @@ def test_raw_output_includes_the_whitening_error_and_disables_dropout():
     x = np.random.default_rng(0).normal(size=(9000, 4))  # more than one chunk of rows
     keras.utils.set_random_seed(0)
     model = architectures.build_tanh_network(
-        4, 3, constraint=build_power_whitening(1, 0), input_dropout=0.5
+        4, 3, constraint=architectures.build_constraint("power", 1, 0), input_dropout=0.5
     )
 
     raw = compute_raw_output(model, x)

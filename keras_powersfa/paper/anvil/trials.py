@@ -15,7 +15,7 @@ from keras_powersfa import SeriesBatches, Whitening, calibrate, delta_values
 from keras_powersfa.baselines import LinearSFA
 from keras_powersfa.paper import readout
 from keras_powersfa.paper.anvil.videos import Cameras, get_cameras
-from keras_powersfa.paper.architectures import build_power_whitening
+from keras_powersfa.paper.architectures import build_constraint
 from keras_powersfa.paper.harness.training import TrainingConfig
 from keras_powersfa.paper.readout import Camera, Poses, Walks, predict_features
 
@@ -42,7 +42,7 @@ def build_appendix_c_network() -> keras.Sequential:
     for kernel_size, stride in APPENDIX_C_CONVOLUTIONS:
         stack.append(layers.Conv2D(32, kernel_size, stride))
         stack += [layers.Activation("elu"), layers.Dropout(0.02)]
-    stack += [layers.Flatten(), layers.Dense(10), build_power_whitening(n_iterations=100)]
+    stack += [layers.Flatten(), layers.Dense(10), build_constraint("power", n_iterations=100)]
     return keras.Sequential(stack, name="appendix_c")
 
 

@@ -11,7 +11,7 @@ from keras import layers
 from numpy.typing import NDArray
 from scipy import sparse
 
-from keras_powersfa import GraphBatches, Whitening, calibrate
+from keras_powersfa import GraphBatches, calibrate
 from keras_powersfa.paper import architectures
 from keras_powersfa.paper.harness.training import TrainingConfig, refresh_batch_normalization
 
@@ -75,10 +75,11 @@ def embed_views(
     x = standardize_images(images)
     x_train, training_graph = x[training_rows], graph[training_rows][:, training_rows]
     backbone = architectures.initialize_near_linear(NETWORKS[network](x.shape[1:]))
-    count = config.n_iterations
-    whitening = architectures.build_power_whitening(count) if count else Whitening()
-    head = [layers.Dense(N_FEATURES), whitening]
-    model = keras.Sequential([keras.Input(x.shape[1:]), backbone, *head])
+    method = "power" if config.n_iterations else "exact"
+    whitening = architectures.build_constraint(method, config.n_iterations)
+    model = keras.Sequential(
+        [keras.Input(x.shape[1:]), backbone, layers.Dense(N_FEATURES), whitening]
+    )
     rng = np.random.default_rng(seed)
     augment = partial(shift_images_randomly, max_shift=config.max_shift, rng=rng)
     options: Any = {"seed": seed, "run_length": config.run_length, "augment": augment}

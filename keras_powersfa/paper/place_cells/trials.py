@@ -51,7 +51,7 @@ def run_mobilenet_trial(
 
     shape = render_scaled_frames(walks.training[:1]).shape[1:]
     backbone = initialize_near_linear(build_mobilenet(shape, depth_multiplier=1))
-    whitening = architectures.build_power_whitening(_POWER_ITERATIONS, seed, "power_zca")
+    whitening = architectures.build_constraint("power_zca", _POWER_ITERATIONS, seed)
     layers = [keras.Input(shape), backbone, keras.layers.Dense(N_FEATURES), whitening]
     model = keras.Sequential(layers)
     make_batches = partial(SeriesBatches, seed=seed, transform=render_scaled_frames)
