@@ -17,6 +17,7 @@ from keras_powersfa.datasets.trigonometric import trigonometric_series
 from keras_powersfa.paper import synthetic
 from keras_powersfa.paper.architectures import build_constraint, build_network
 from keras_powersfa.paper.harness import report
+from keras_powersfa.paper.harness.report import create_subplots, print_table
 from keras_powersfa.paper.harness.store import Experiment
 from keras_powersfa.paper.harness.training import TrainingConfig
 
@@ -126,9 +127,7 @@ def _print_iterations(rows: dict[Any, Scores]) -> None:
         ratios = [f"{row['ratio_to_optimum'][key]:.2f}" for key in ("mean", "max")]
         cells.append([name, row["deltas"].mean(), f"{row['covariance']['mean']:.2g}", *ratios])
     header = ["Iterations", "Raw mean Δ", "Covariance", "Whitened Δ ÷ optimum", "Worst trial"]
-    report.print_table(
-        "Slowness and decorrelation against the number of power iterations", header, cells
-    )
+    print_table("Slowness and decorrelation against the number of power iterations", header, cells)
 
 
 def _print_gammas(by_gamma: dict[int, dict[float, Scores]], gammas: Sequence[float]) -> None:
@@ -137,7 +136,7 @@ def _print_gammas(by_gamma: dict[int, dict[float, Scores]], gammas: Sequence[flo
         ratios = {g: f"{scores['ratio_to_optimum']['mean']:.2f}" for g, scores in row.items()}
         rows.append([batch_size, *(ratios.get(gamma, "rejected") for gamma in gammas)])
     header = ["Rows per batch", *(f"γ = {gamma:g}" for gamma in gammas)]
-    report.print_table("Whitened Δ ÷ optimum against gamma", header, rows)
+    print_table("Whitened Δ ÷ optimum against gamma", header, rows)
 
 
 def _plot_with_range(ax: Axes, rows: dict[Any, Scores], name: str, label: str) -> None:
@@ -156,8 +155,7 @@ def _label_iteration_axes(ax: Axes, iterations: Sequence[int], ylabel: str) -> N
 
 
 def _plot_slowness(by_iterations: dict[int, Scores], exact: Scores) -> Figure:
-    figure = report.create_figure(11, 4)
-    raw_ax, whitened_ax = figure.subplots(1, 2)
+    figure, (raw_ax, whitened_ax) = create_subplots((11, 4), 1, 2)
     deltas = np.array([row["deltas"] for row in by_iterations.values()])
     colors = colormaps["viridis"](np.linspace(0, 0.9, deltas.shape[1]))
     for number, (curve, color) in enumerate(zip(deltas.T, colors, strict=True), 1):
@@ -177,8 +175,7 @@ def _plot_slowness(by_iterations: dict[int, Scores], exact: Scores) -> Figure:
 
 
 def _plot_covariance(by_iterations: dict[int, Scores], exact: Scores) -> Figure:
-    figure = report.create_figure(6, 4)
-    ax = figure.subplots()
+    figure, ax = create_subplots((6, 4))
     _plot_with_range(ax, by_iterations, "covariance", "Algorithm 1, mean and range")
     ax.axhline(exact["covariance"]["mean"], label=_EXACT_LABEL, **_REFERENCE_STYLE)
     ax.legend(frameon=False)
@@ -187,8 +184,7 @@ def _plot_covariance(by_iterations: dict[int, Scores], exact: Scores) -> Figure:
 
 
 def _plot_gamma_sweep(by_gamma: dict[int, dict[float, Scores]]) -> Figure:
-    figure = report.create_figure(6, 4)
-    ax = figure.subplots()
+    figure, ax = create_subplots((6, 4))
     for batch_size, row in by_gamma.items():
         _plot_with_range(ax, row, "ratio_to_optimum", f"{batch_size} rows per batch")
     ax.axhline(1, label="Closed form", **_REFERENCE_STYLE)

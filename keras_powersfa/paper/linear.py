@@ -15,7 +15,7 @@ from keras_powersfa.baselines import LinearSFA
 from keras_powersfa.datasets.trigonometric import trigonometric_series
 from keras_powersfa.paper import synthetic
 from keras_powersfa.paper.architectures import build_constraint, build_network
-from keras_powersfa.paper.harness.report import create_figure, print_table
+from keras_powersfa.paper.harness.report import create_subplots, print_table
 from keras_powersfa.paper.harness.store import Experiment
 from keras_powersfa.paper.harness.training import TrainingConfig
 
@@ -84,10 +84,8 @@ def compare_constraints(
     optimal_delta, summary, rows = np.mean(trials["closed_form"]["deltas"]), {}, []
     for name, trial in trials.items():
         deltas, features = trial["deltas"], trial["features"]
-        mean_delta, covariance = (
-            np.mean(deltas),
-            synthetic.compute_off_diagonal_covariance(features),
-        )
+        mean_delta = np.mean(deltas)
+        covariance = synthetic.compute_off_diagonal_covariance(features)
         summary[name] = {
             "deltas": deltas,
             "mean_delta": mean_delta,
@@ -130,13 +128,13 @@ def _run_trial(name: str, x: NDArray[np.float64], settings: Settings) -> dict[st
 
 def _plot_trials(trials: dict[str, dict[str, Any]], step_count: int) -> tuple[Figure, Figure]:
     size = 0.6 * len(trials["closed_form"]["deltas"])
-    figures = create_figure(14, 4), create_figure(size * len(trials), size + 0.2)
-    axes = [figure.subplots(1, len(trials)) for figure in figures]
-    for feature_ax, matrix_ax, (name, trial) in zip(*axes, trials.items(), strict=True):
-        features, deltas = trial["features"], trial["deltas"]
+    feature_figure, feature_axes = create_subplots((14, 4), 1, len(trials))
+    matrix_figure, matrix_axes = create_subplots((size * len(trials), size + 0.2), 1, len(trials))
+    for feature_ax, matrix_ax, name in zip(feature_axes, matrix_axes, trials, strict=True):
+        features, deltas = trials[name]["features"], trials[name]["deltas"]
         # Use a fixed `spacing`: autoscaling would magnify the collapsed features.
         plots.plot_features(features[:step_count], deltas=deltas, spacing=4, ax=feature_ax)
-        plots.plot_covariance(features, colorbar=matrix_ax is axes[1][-1], ax=matrix_ax)
+        plots.plot_covariance(features, colorbar=matrix_ax is matrix_axes[-1], ax=matrix_ax)
         feature_ax.set_title(TITLES[name])
         matrix_ax.set_title(TITLES[name])
-    return figures
+    return feature_figure, matrix_figure

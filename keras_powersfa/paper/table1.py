@@ -13,7 +13,7 @@ from keras_powersfa import SeriesBatches, calibrate, delta_values, plots
 from keras_powersfa.baselines import LayerwiseSFA
 from keras_powersfa.datasets.trigonometric import distort, trigonometric_series
 from keras_powersfa.paper.harness import report
-from keras_powersfa.paper.harness.report import Runs, aggregate_runs, create_figure, label_log_axis
+from keras_powersfa.paper.harness.report import Runs, aggregate_runs, create_subplots
 from keras_powersfa.paper.harness.training import TrainingConfig
 from keras_powersfa.paper.synthetic import compute_raw_output, make_sampler_factory
 
@@ -91,8 +91,8 @@ def report_trials(
 def plot_features(trials: Trials, titles: Mapping[str, str]) -> Figure:
     """Plots the first run's features: a row per network, and a column per method in `titles`."""
     networks = _get_networks(trials)
-    figure = create_figure(13 / 3 * len(titles), 7.5)
-    axes = figure.subplots(len(networks), len(titles), squeeze=False)
+    size = 13 / 3 * len(titles), 7.5
+    figure, axes = create_subplots(size, len(networks), len(titles), squeeze=False)
     for row_axes, network in zip(axes, networks, strict=True):
         for ax, (method, title) in zip(row_axes, titles.items(), strict=True):
             first = trials[network, method][0]
@@ -110,9 +110,8 @@ def plot_features(trials: Trials, titles: Mapping[str, str]) -> Figure:
 def plot_training_curves(trials: Trials, labels: Mapping[str, str]) -> Figure:
     """Plots the mean loss of each method in `labels`, and the Δ of the method "closed_form"."""
     networks = _get_networks(trials)
-    figure = create_figure(10, 4.4)
-    axes = figure.subplots(1, len(networks), sharey=True, squeeze=False).flat
-    for ax, network in zip(axes, networks, strict=True):
+    figure, _ = create_subplots((10, 4.4), 1, len(networks), sharey=True)
+    for ax, network in zip(figure.axes, networks, strict=True):
         curves = {}
         for method, label in labels.items():
             runs = trials[network, method]
@@ -122,7 +121,7 @@ def plot_training_curves(trials: Trials, labels: Mapping[str, str]) -> Figure:
         greedy_delta = np.mean([run["whitened_delta"] for run in trials[network, "closed_form"]])
         ax.axhline(greedy_delta, color="0.35", linestyle="--", label="Closed form")
         plots.plot_history(curves, ax=ax)
-        label_log_axis(ax)
+        report.label_log_axis(ax)
         ax.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.17))
         ax.set(
             title=f"The {network} network", xlabel="Hundreds of steps", ylabel="Mean Δ per batch"

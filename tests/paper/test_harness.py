@@ -4,10 +4,11 @@ from importlib import metadata
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 from keras_powersfa import __version__
 from keras_powersfa.paper.harness import store
-from keras_powersfa.paper.harness.report import create_figure, print_table
+from keras_powersfa.paper.harness.report import print_table
 from keras_powersfa.paper.harness.store import Experiment
 
 
@@ -76,7 +77,7 @@ def test_runs_with_another_fingerprint_are_archived_and_restored(tmp_path, monke
     (tmp_path / "user.png").write_text("a user's file")
     first = Experiment("demo", tmp_path, {"size": 1})
     first.run_trial("a", lambda: {"y": np.zeros(2)})
-    first.save_figure("figure", create_figure(1, 1))
+    first.save_figure("figure", Figure((1, 1)))
     figure_bytes = (tmp_path / "figure.png").read_bytes()
 
     with monkeypatch.context() as patch:
@@ -86,7 +87,7 @@ def test_runs_with_another_fingerprint_are_archived_and_restored(tmp_path, monke
         second = Experiment(name, tmp_path, {"size": 2 if difference == "settings" else 1})
         assert [path.name for path in tmp_path.glob("*.png")] == ["user.png"]
         assert second.run_trial("a", lambda: {"y": np.ones(2)})["y"].all()
-        second.save_figure("figure", create_figure(2, 2))
+        second.save_figure("figure", Figure((2, 2)))
 
     restored_run = Experiment("demo", tmp_path, {"size": 1})
     assert not restored_run.run_trial("a", fail_if_called)["y"].any()

@@ -78,7 +78,7 @@ def test_the_slowest_functions_of_the_whole_pose_become_sixteen_fields(motion):
 
     walks = make_walks(motion, 100_000, seed=7)
     trial = trials.run_estimator_trial(LinearSFA(16), walks, expand_poses)
-    result = experiment._score_trial(trial | {"seed": 0, "seconds": 0}, motion, walks).scores
+    result = scores.score_trial(trial | {"seed": 0}, motion, walks)
     assert result["single_peaks"] == 16
     # The Δ-values of the 16th and the 17th wave differ by 6%, so up to one wave is replaced.
     assert result["unexplained_variance"] < 100 / 16

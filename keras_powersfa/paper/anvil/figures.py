@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from keras_powersfa.datasets.anvil import AnvilCamera
-from keras_powersfa.paper.harness.report import create_figure
+from keras_powersfa.paper.harness.report import create_subplots, plot_images
 
 # The label, the maximum and the error's unit of each column of a pose.
 _POSE_VARIABLES = {"x": ("x", 1, "%"), "y": ("y", 1, "%"), "angle": ("angle (°)", 360, "°")}
@@ -16,19 +16,14 @@ _POSE_VARIABLES = {"x": ("x", 1, "%"), "y": ("y", 1, "%"), "angle": ("angle (°)
 
 def plot_sample_frames(poses: NDArray[np.float64]) -> Figure:
     """Plots Figure 3: one frame per pose, at the paper's size."""
-    figure = create_figure(2.7 * len(poses), 3)
-    axes = figure.subplots(1, len(poses), squeeze=False)[0]
-    for ax, image, (x, y, angle) in zip(axes, AnvilCamera()(poses), poses, strict=True):
-        ax.imshow(image, cmap="gray", vmin=0, vmax=255)
-        ax.set_title(f"x = {x:.2f}, y = {y:.2f}, Φ = {angle:.0f}°", fontsize="medium")
-        ax.set_axis_off()
-    return figure
+    titles = ["x = {:.2f}, y = {:.2f}, Φ = {:.0f}°".format(*pose) for pose in poses]
+    size = 2.7 * len(poses), 3
+    return plot_images(AnvilCamera()(poses), titles, size, font_size=10, vmin=0, vmax=255)
 
 
 def plot_predictions(trials: Mapping[str, Mapping[str, Any]], poses: NDArray[np.float64]) -> Figure:
     """Plots Figure 4 plus the angle: predicted against true poses, one column per model."""
-    figure = create_figure(2.5 * len(trials) + 0.3, 8)
-    axes = figure.subplots(3, len(trials), sharey="row", squeeze=False)
+    figure, axes = create_subplots((2.5 * len(trials) + 0.3, 8), 3, len(trials), sharey="row")
     for column, (name, trial) in zip(axes.T, trials.items(), strict=True):
         for index, (key, (label, maximum, unit)) in enumerate(_POSE_VARIABLES.items()):
             ax, ticks = column[index], np.linspace(0, maximum, 3)
@@ -43,8 +38,7 @@ def plot_predictions(trials: Mapping[str, Mapping[str, Any]], poses: NDArray[np.
 
 def plot_output_sweep(sweeps: Mapping[str, Sequence[Sequence[Mapping[str, Any]]]]) -> Figure:
     """Plots each model's mean errors and step time over seeds against the number of outputs."""
-    figure = create_figure(11, 3.5)
-    position_ax, angle_ax, timing_ax = axes = figure.subplots(1, 3, sharex=True)
+    figure, (position_ax, angle_ax, timing_ax) = create_subplots((11, 3.5), 1, 3, sharex=True)
     for name, sweep in sweeps.items():
         output_counts = [runs[0]["n_outputs"] for runs in sweep]
         x, y, degrees, seconds = (
@@ -54,7 +48,7 @@ def plot_output_sweep(sweeps: Mapping[str, Sequence[Sequence[Mapping[str, Any]]]
         position_ax.plot(output_counts, np.hypot(x, y) / np.sqrt(2), "o-", label=name)
         angle_ax.plot(output_counts, degrees, "o-")
         timing_ax.plot(output_counts, 1e3 * seconds, "o-")
-    for ax in axes:
+    for ax in figure.axes:
         ax.set(xlabel="Number of outputs", xscale="log")
         ax.set_xticks(output_counts, map(str, output_counts))
         ax.set_xticks([], minor=True)

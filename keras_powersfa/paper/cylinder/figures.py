@@ -4,10 +4,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from scipy.linalg import orthogonal_procrustes
+from scipy.spatial.distance import cdist
 
 from keras_powersfa.datasets.views import Views
 from keras_powersfa.paper.cylinder.scores import Rows, compute_cylinder_coordinates
-from keras_powersfa.paper.harness.report import create_figure
+from keras_powersfa.paper.harness.report import create_subplots, plot_images
 from keras_powersfa.plots import plot_embedding
 
 _SAMPLE_VIEW_COUNT = 6
@@ -17,16 +18,12 @@ _PROJECTION_COLUMNS = {"front": [0, 1], "side": [0, 2]}
 def plot_sample_views(views: Views, credit: str) -> Figure:
     """Plots Figure 5: a few views that differ in azimuth, elevation and lighting."""
     labels = np.column_stack([views.azimuth_deg, views.elevation_deg, views.lighting])
-    low, span = labels.min(axis=0), np.ptp(labels, axis=0)
-    figure = create_figure(10, 2.5)
+    indices, span = np.arange(_SAMPLE_VIEW_COUNT)[:, None], np.ptp(labels, axis=0)
+    target_labels = labels.min(axis=0) + span * indices / (_SAMPLE_VIEW_COUNT - 1) * [0.85, 1, 1]
+    rows = cdist(target_labels, labels, "cityblock").argmin(axis=1)
+    titles = ["Azimuth {:g}°\nelevation {:g}°, light {:g}".format(*row) for row in labels[rows]]
     color_limits = {"vmin": views.images.min(), "vmax": views.images.max()}
-    for index, ax in enumerate(figure.subplots(1, _SAMPLE_VIEW_COUNT)):
-        target_labels = low + span * index / (_SAMPLE_VIEW_COUNT - 1) * np.array([0.85, 1, 1])
-        row = np.abs(labels - target_labels).sum(axis=1).argmin()
-        ax.imshow(views.images[row], cmap="gray", **color_limits)
-        title = "Azimuth {:g}°\nelevation {:g}°, light {:g}".format(*labels[row])
-        ax.set_title(title, fontsize=9)
-        ax.set_axis_off()
+    figure = plot_images(views.images[rows], titles, (10, 2.5), **color_limits)
     figure.supxlabel(credit, fontsize=8)
     return figure
 
@@ -44,9 +41,8 @@ def plot_cylinder(
     ]
     subsets = {"Training": training_rows, "Test": test_rows}
     panels = [(subset, projection) for subset in subsets for projection in _PROJECTION_COLUMNS]
-    figure = create_figure(12, 6.0)
+    figure, grid = create_subplots((12, 6), 2, 4, sharex=True, sharey=True)
     figure.suptitle(title)
-    grid = figure.subplots(2, 4, sharex=True, sharey=True)
     for axes, (label, color, style) in zip(grid, colorings, strict=True):
         for ax, (subset, projection) in zip(axes, panels, strict=True):
             rows, columns = subsets[subset], _PROJECTION_COLUMNS[projection]

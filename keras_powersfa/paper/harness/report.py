@@ -12,9 +12,22 @@ Runs = list[dict[str, Any]]
 """The results of one trial, for each seed."""
 
 
-def create_figure(width: float, height: float) -> Figure:
-    """Returns an empty figure of that size in inches. It bypasses pyplot: no display, no close."""
-    return Figure(figsize=(width, height), layout="constrained")
+def create_subplots(size: tuple[float, float], *shape: int, **options: Any) -> tuple[Figure, Any]:
+    """Works as `pyplot.subplots`, with `size` in inches, but needs no display and no `close`."""
+    figure = Figure(figsize=size, layout="constrained")
+    return figure, figure.subplots(*shape, **options)
+
+
+def plot_images(
+    images: Any, titles: Sequence[str], size: tuple[float, float], font_size: int = 9, **style: Any
+) -> Figure:
+    """Plots `images` in a row, each under its title. `style` is passed to `imshow`."""
+    figure, _ = create_subplots(size, 1, len(images))
+    for ax, image, title in zip(figure.axes, images, titles, strict=True):
+        ax.imshow(image, cmap="gray", **style)
+        ax.set_title(title, fontsize=font_size)
+        ax.set_axis_off()
+    return figure
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

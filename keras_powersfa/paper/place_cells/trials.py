@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from keras_powersfa import SeriesBatches, calibrate
 from keras_powersfa.baselines import LinearSFA
-from keras_powersfa.datasets.arena import render_frames
-from keras_powersfa.paper import architectures
-from keras_powersfa.paper.architectures import build_mobilenet, initialize_near_linear
+from keras_powersfa.paper.architectures import (
+    build_constraint,
+    build_mobilenet,
+    initialize_near_linear,
+)
 from keras_powersfa.paper.harness.training import TrainingConfig, refresh_batch_normalization
 from keras_powersfa.paper.place_cells.videos import Motion, Video
 from keras_powersfa.paper.readout import Camera, Poses, Walks, predict_features
@@ -41,17 +43,16 @@ def run_true_pose_trial(motion: Motion, walks: Walks) -> dict[str, Any]:
 
 
 def run_mobilenet_trial(
-    config: TrainingConfig, width: int, walks: Walks, seed: int
+    config: TrainingConfig, camera: Camera, walks: Walks, seed: int
 ) -> dict[str, Any]:
     """Trains MobileNet with the published whitening, and returns its features and its loss."""
 
     def render_scaled_frames(poses: Poses) -> NDArray[np.float32]:
-        frames = render_frames(poses, width).astype(np.float32)
-        return keras.applications.mobilenet.preprocess_input(frames)
+        return keras.applications.mobilenet.preprocess_input(camera(poses).astype(np.float32))
 
     shape = render_scaled_frames(walks.training[:1]).shape[1:]
     backbone = initialize_near_linear(build_mobilenet(shape, depth_multiplier=1))
-    whitening = architectures.build_constraint("power_zca", _POWER_ITERATIONS, seed)
+    whitening = build_constraint("power_zca", _POWER_ITERATIONS, seed)
     layers = [keras.Input(shape), backbone, keras.layers.Dense(N_FEATURES), whitening]
     model = keras.Sequential(layers)
     make_batches = partial(SeriesBatches, seed=seed, transform=render_scaled_frames)
