@@ -7,7 +7,6 @@ from typing import Any
 from keras_powersfa.datasets.smallnorb import load_smallnorb
 from keras_powersfa.datasets.views import Views, read_views
 from keras_powersfa.paper.cylinder.experiment import run_cylinder
-from keras_powersfa.paper.cylinder.networks import PAPER_CONFIGS, QUICK_CONFIG, SMALL_CNN_CONFIG
 
 CREDIT = "smallNORB, by Fu Jie Huang and Yann LeCun (LeCun, Huang and Bottou, CVPR 2004)"
 
@@ -41,10 +40,4 @@ def run_experiment(
     Returns:
         The content of `results.json`.
     """
-    views, credit = load_views(data)
-    configs = (
-        {"small_cnn": QUICK_CONFIG} if quick else {**PAPER_CONFIGS, "small_cnn": SMALL_CNN_CONFIG}
-    )
-    return run_cylinder(
-        "norb", out, views, credit=credit, configs=configs, include_lighting_split=not quick
-    )
+    return run_cylinder("norb", out, *load_views(data), quick=quick, include_mobilenets=True)

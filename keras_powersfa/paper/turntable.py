@@ -8,7 +8,6 @@ import numpy as np
 from keras_powersfa.datasets.anvil import render_views
 from keras_powersfa.datasets.views import Views
 from keras_powersfa.paper.cylinder.experiment import run_cylinder
-from keras_powersfa.paper.cylinder.networks import QUICK_CONFIG, SMALL_CNN_CONFIG
 
 CREDIT = "Rendered anvil; these are not NORB photographs"
 
@@ -31,7 +30,4 @@ def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str
     Returns:
         The content of `results.json`.
     """
-    views, configs = load_views(), {"small_cnn": QUICK_CONFIG if quick else SMALL_CNN_CONFIG}
-    return run_cylinder(
-        "turntable", out, views, credit=CREDIT, configs=configs, include_lighting_split=not quick
-    )
+    return run_cylinder("turntable", out, load_views(), CREDIT, quick=quick)

@@ -15,9 +15,9 @@ from keras_powersfa.datasets.views import Views
 from keras_powersfa.paper import norb, turntable
 from keras_powersfa.paper.cylinder.experiment import (
     TRAINING_FRACTION,
+    VALIDATION_FRACTION,
     run_cylinder,
     split_rows,
-    split_training_rows,
     split_views_by_lighting,
 )
 from keras_powersfa.paper.cylinder.figures import _align_embedding
@@ -37,7 +37,7 @@ def views():
 
 def test_split_has_the_papers_sizes_and_validation_excludes_test_rows():
     training_rows, test_rows = split_rows(np.arange(972), TRAINING_FRACTION, seed=0)
-    fitting_rows, validation_rows = split_training_rows(training_rows, seed=0)
+    fitting_rows, validation_rows = split_rows(training_rows, 1 - VALIDATION_FRACTION, seed=0)
     assert (len(training_rows), len(test_rows)) == (660, 312)
     assert sorted([*fitting_rows, *validation_rows, *test_rows]) == list(range(972))
 
@@ -133,8 +133,9 @@ def test_a_small_run_finds_the_cylinder(views, tmp_path, monkeypatch):
     images += np.exp(-((x - (elevation - 50) / 3) ** 2 + (y - 13) ** 2) / 40)
     images += np.random.default_rng(0).normal(scale=0.02, size=images.shape)
     blobs = Views(images, views.azimuth_deg, views.elevation_deg, 0 * views.lighting)
-    configs = {"small_cnn": ViewTrainingConfig(steps=150, batch_size=32, max_shift=0)}
-    record = run_cylinder("blobs", tmp_path, blobs, credit="", configs=configs)
+    config = ViewTrainingConfig(steps=150, batch_size=32, max_shift=0)
+    monkeypatch.setattr("keras_powersfa.paper.cylinder.networks.SMALL_CNN_CONFIG", config)
+    record = run_cylinder("blobs", tmp_path, blobs, credit="")
     for (scores,) in record["summary"]["random"].values():
         assert (
             min(scores[f"r2_{name}"] for name in ("cos_azimuth", "sin_azimuth", "elevation")) > 0.8
@@ -158,5 +159,5 @@ def test_norb_never_falls_back_to_the_turntable(tmp_path, capsys):
 
 def test_too_few_views_raise_before_anything_is_written(views, tmp_path):
     with pytest.raises(ValueError, match="at least 100 images"):
-        run_cylinder("norb", tmp_path / "out", views[:50], credit="", configs={})
+        run_cylinder("norb", tmp_path / "out", views[:50], credit="")
     assert not (tmp_path / "out").exists()

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -21,7 +20,7 @@ from keras_powersfa.paper.harness.report import Runs, print_runs
 from keras_powersfa.paper.harness.store import Experiment
 
 TRAINING_FRACTION = 660 / 972
-_VALIDATION_FRACTION = 1 / 6
+VALIDATION_FRACTION = 1 / 6
 _TEST_LIGHTING_COUNT = 2
 _PCA_SIZES = (10, 20, 40, 80, 160, 240, 320, 400, 480)
 _MIN_VIEW_COUNT = 100
@@ -39,24 +38,23 @@ def run_cylinder(
     name: str,
     output_directory: str | os.PathLike[str],
     views: Views,
-    *,
     credit: str,
-    configs: Mapping[str, networks.ViewTrainingConfig],
-    include_lighting_split: bool = True,
+    *,
+    quick: bool = False,
+    include_mobilenets: bool = False,
 ) -> dict[str, Any]:
     """Trains each model on a training subset of the views, and scores it on the test subset.
 
     The first split is the paper's random one. With at least four lightings, a second split uses
-    two of them as the test set.
+    two of them as the test set. `GraphPowerSFA` and linear graph SFA run for the small CNN's seeds.
 
     Args:
         name: The experiment's name.
         output_directory: The directory for the figures and `results.json`.
         views: The labelled images.
         credit: The images' attribution, printed on the figure of sample views.
-        configs: The training configuration per network name. Networks with Algorithm 1 run on the
-            first split only. `GraphPowerSFA` and linear graph SFA use the largest `n_seeds`.
-        include_lighting_split: Whether to run the second split.
+        quick: Whether to use one seed and split, no MobileNet, and a briefly trained CNN.
+        include_mobilenets: Whether to train both MobileNets too, on the first split only.
 
     Returns:
         The content of `results.json`.
@@ -72,6 +70,9 @@ def run_cylinder(
             f"{_MIN_IMAGE_SIZE} to {_MAX_IMAGE_SIZE} pixels; received {len(views)} images of "
             f"{height}×{width} pixels."
         )
+    cnn_config = networks.QUICK_CONFIG if quick else networks.SMALL_CNN_CONFIG
+    paper_configs = networks.PAPER_CONFIGS if include_mobilenets and not quick else {}
+    configs = {**paper_configs, "small_cnn": cnn_config}
     graph = views.neighbor_graph()
     checksum = hashlib.sha256(b"".join(a.tobytes() for a in vars(views).values())).hexdigest()
     settings = {
@@ -82,8 +83,12 @@ def run_cylinder(
     experiment = Experiment(name, output_directory, settings)
     experiment.save_figure("figure5_views", figures.plot_sample_views(views, credit))
 
+    splits = {"random": partial(split_rows, np.arange(len(views)), TRAINING_FRACTION)}
+    if not quick and len(np.unique(views.lighting)) >= 2 * _TEST_LIGHTING_COUNT:
+        splits["lighting"] = partial(split_views_by_lighting, views)
+
     def run_seeds(split: str, model: str, embed: Any, count: int) -> Runs:
-        rows = [_SPLIT_FUNCTIONS[split](views, seed) for seed in range(count)]
+        rows = [splits[split](seed) for seed in range(count)]
         key, title = f"{split} split, {model}", _MODEL_TITLES[model]
         runs = experiment.run_seeds(key, lambda seed: embed(rows[seed][0], seed), count)
         if split == "random":
@@ -94,18 +99,15 @@ def run_cylinder(
             for seed, run in enumerate(runs)
         ]
 
-    summary: dict[str, dict[str, Runs]] = {}
-    max_seed_count = max(config.n_seeds for config in configs.values())
-    include_lighting_split &= len(np.unique(views.lighting)) >= 2 * _TEST_LIGHTING_COUNT
-    for split in _SPLIT_FUNCTIONS if include_lighting_split else ["random"]:
-        models = summary[split] = {}
+    summary: dict[str, dict[str, Runs]] = {split: {} for split in splits}
+    for split, models in summary.items():
         for model, config in configs.items():
             if split == "random" or not config.n_iterations:
                 embed = partial(networks.embed_views, model, config, views.images, graph)
                 models[model] = run_seeds(split, model, embed, config.n_seeds)
         for model, fit_model in (("estimator", _fit_estimator), ("graph_sfa", _fit_graph_sfa)):
             embed = partial(fit_model, views, graph)
-            models[model] = run_seeds(split, model, embed, max_seed_count)
+            models[model] = run_seeds(split, model, embed, cnn_config.n_seeds)
     print_runs(
         f"Linear read-out of {N_FEATURES} features on the test images: mean and standard deviation",
         ["Split", "Model"],
@@ -122,24 +124,11 @@ def split_rows(rows: Rows, fraction: float, seed: int) -> tuple[Rows, Rows]:
     return np.sort(shuffled[:count]), np.sort(shuffled[count:])
 
 
-def split_views_randomly(views: Views, seed: int) -> tuple[Rows, Rows]:
-    """Returns random training and test rows, in the paper's ratio."""
-    return split_rows(np.arange(len(views)), TRAINING_FRACTION, seed)
-
-
 def split_views_by_lighting(views: Views, seed: int) -> tuple[Rows, Rows]:
     """Returns training and test rows, where `seed` selects the pair of lightings to test on."""
     lightings = np.roll(np.unique(views.lighting), -_TEST_LIGHTING_COUNT * seed)
     is_test = np.isin(views.lighting, lightings[:_TEST_LIGHTING_COUNT])
     return np.flatnonzero(~is_test), np.flatnonzero(is_test)
-
-
-_SPLIT_FUNCTIONS = {"random": split_views_randomly, "lighting": split_views_by_lighting}
-
-
-def split_training_rows(training_rows: Rows, seed: int) -> tuple[Rows, Rows]:
-    """Splits `training_rows` into rows for fitting and, one sixth, for validation."""
-    return split_rows(training_rows, 1 - _VALIDATION_FRACTION, seed)
 
 
 def _fit_estimator(
@@ -167,7 +156,7 @@ def _fit_graph_sfa(
     def compute_slow_features(x: NDArray[np.float64], rows: Rows) -> NDArray[np.float64]:
         return GraphSFA(N_FEATURES).fit(x[rows], graph[rows][:, rows]).transform(x)
 
-    fitting_rows, validation_rows = split_training_rows(training_rows, seed)
+    fitting_rows, validation_rows = split_rows(training_rows, 1 - VALIDATION_FRACTION, seed)
     components = compute_principal_components(fitting_rows)
     mean_r2_by_size = {}
     for size in [size for size in _PCA_SIZES if size <= components.shape[1]]:

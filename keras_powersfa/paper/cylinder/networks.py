@@ -77,9 +77,8 @@ def embed_views(
     backbone = architectures.initialize_near_linear(NETWORKS[network](x.shape[1:]))
     method = "power" if config.n_iterations else "exact"
     whitening = architectures.build_constraint(method, config.n_iterations)
-    model = keras.Sequential(
-        [keras.Input(x.shape[1:]), backbone, layers.Dense(N_FEATURES), whitening]
-    )
+    head = [layers.Dense(N_FEATURES), whitening]
+    model = keras.Sequential([keras.Input(x.shape[1:]), backbone, *head])
     rng = np.random.default_rng(seed)
     augment = partial(shift_images_randomly, max_shift=config.max_shift, rng=rng)
     options: Any = {"seed": seed, "run_length": config.run_length, "augment": augment}

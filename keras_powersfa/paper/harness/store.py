@@ -1,13 +1,12 @@
 """Stores an experiment's seeded trials and figures, so that an interrupted run can resume."""
 
-import dataclasses
 import hashlib
 import json
-import math
 import os
 import platform
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -172,18 +171,12 @@ def _get_versions() -> dict[str, str]:
 
 
 def _convert_to_json_types(value: Any) -> Any:
-    """Converts dataclasses, NumPy values, tuples and paths to types that strict JSON supports."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = dataclasses.asdict(value)
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _convert_to_json_types(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return [_convert_to_json_types(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    """Converts dataclasses, NumPy values and tuples to JSON types, and NaN or infinity to None."""
+
+    def convert_object(item: Any) -> Any:
+        return item.tolist() if isinstance(item, np.ndarray | np.generic) else asdict(item)
+
+    return json.loads(json.dumps(value, default=convert_object), parse_constant=lambda _: None)
 
 
 def _read_record(directory: Path) -> dict[str, Any] | None:
