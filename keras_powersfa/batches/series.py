@@ -90,9 +90,10 @@ class SeriesBatches(RunBatches):
             warn_about_delayed_columns(series)
         recordings, pairs = series.recordings, series.pairs
         self.lag = pairs.lag
-        self._cumulative_weights: np.ndarray | None = None
+        weights = None
         if pairs.weights is not None:
-            self._cumulative_weights = np.cumsum(pairs.get_pair_weights(np.arange(pairs.row_count)))
+            weights = pairs.get_pair_weights(np.arange(pairs.row_count))
+        self._cumulative_weights = None if weights is None else np.cumsum(weights)
         super().__init__(
             recordings,
             pairs,
