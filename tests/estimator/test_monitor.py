@@ -15,7 +15,7 @@ def test_the_standard_errors_match_the_spread_over_independent_series(lag):
     for seed in range(100):
         series = read_series(x := make_autoregressive(4000, [0.98, 0.9], seed), lag)
         dataset = SeriesDataset(recordings=series.recordings, pairs=series.pairs, scaling=None)
-        evaluation = Monitor([dataset], [dataset]).evaluate_networks(x.__getitem__)
+        evaluation = Monitor([dataset], [dataset], 32_768).evaluate_networks(x.__getitem__)
         evaluations.append([evaluation.validation[0], evaluation.log_errors])
     deltas, log_errors = np.stack(evaluations, axis=1)
     np.testing.assert_allclose(log_errors.mean(axis=0), np.log(deltas).std(axis=0), rtol=0.25)

@@ -21,7 +21,7 @@ from keras_powersfa.estimator.datasets import Dataset, SeriesDataset, require_fi
 from keras_powersfa.estimator.training.sampler import IndexBatches, StackSampler
 
 # Rows of all networks together. With more data a network learns finer detail, which a fixed sample
-# would not cover.
+# would not cover. Above the minimum, the sample is at most half of an epoch, to bound its cost.
 _MIN_ROWS, _MAX_ROWS, _SAMPLED_FRACTION = 16_384, 65_536, 1 / 8
 # A few long runs would miss most values of a slow feature.
 _RUN_LENGTH, _MAX_BATCH_SIZE = 8, 1024
@@ -52,9 +52,12 @@ class Monitor:
     A graph has no validation pairs, so its training values serve as both.
     """
 
-    def __init__(self, trainings: Sequence[Dataset], validations: list[SeriesDataset]) -> None:
+    def __init__(
+        self, trainings: Sequence[Dataset], validations: list[SeriesDataset], rows_per_epoch: int
+    ) -> None:
         run_length = _RUN_LENGTH if validations else 2
-        sampled_count = np.clip(_SAMPLED_FRACTION * trainings[0].row_count, _MIN_ROWS, _MAX_ROWS)
+        sampled_count = min(_SAMPLED_FRACTION * trainings[0].row_count, rows_per_epoch / 2)
+        sampled_count = np.clip(sampled_count, _MIN_ROWS, _MAX_ROWS)
         batch_size = min(trainings[0].get_chunk_size(), _MAX_BATCH_SIZE)
         batch_size += -batch_size % run_length
 

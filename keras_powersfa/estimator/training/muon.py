@@ -24,9 +24,8 @@ def update_matrices(
     momentum = config.momentum * moments[0] + gradient
     direction = _orthogonalize_matrices(gradient + config.momentum * momentum)
     scale = _UPDATE_SCALE * math.sqrt(max(weights.shape[1:]))
-    return weights * (1 - rate * (config.weight_decay or 0.0)) - direction * (rate * scale), [
-        momentum
-    ]
+    decayed = weights * (1 - rate * (config.weight_decay or 0.0))
+    return decayed - direction * (rate * scale), [momentum]
 
 
 def update_vectors(

@@ -40,7 +40,7 @@ def train_networks(
     # Larger batches would only repeat rows. Powers of two let other fits reuse the compiled step.
     batch_size = min(training.batch_size, 2 << trainings[0].row_count.bit_length())
     sampler = StackSampler(trainings, batch_size, **options)
-    monitor = Monitor(trainings, validations)
+    monitor = Monitor(trainings, validations, len(models) * training.steps_per_epoch * batch_size)
     read_rows, rng = make_row_reader(trainings), np.random.default_rng(settings.seed)
 
     def compute_outputs(state: StackState, rows: np.ndarray) -> np.ndarray:
