@@ -39,11 +39,10 @@ class HeldOutPart(NamedTuple):
 def iter_features(branches: list[Branch], rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
     """Yield the sum of the branches for `rows`, or for all rows, in chunks."""
     size = min(branch.dataset.get_chunk_size() for branch in branches)
-    streams = [replace(b.dataset, chunk_size=size).iter_outputs(None, rows) for b in branches]
+    streams = [replace(b.dataset, chunk_size=size).iter_flat_inputs(rows) for b in branches]
     for chunks in zip(*streams, strict=True):
-        yield np.sum(
-            [units @ b.matrix.T for units, b in zip(chunks, branches, strict=True)], axis=0
-        )
+        terms = [units @ branch.matrix.T for units, branch in zip(chunks, branches, strict=True)]
+        yield np.sum(terms, axis=0)
 
 
 def project_branches(branches: list[Branch], matrix: np.ndarray) -> list[Branch]:

@@ -10,8 +10,7 @@ import keras
 import numpy as np
 from sklearn.utils import gen_batches
 
-from keras_powersfa._backend.inference import Forward, compile_inference, run_inference
-from keras_powersfa._closed_form.moments import Chunks
+from keras_powersfa._backend.inference import Forward, compile_inference
 from keras_powersfa._data.chunking import get_chunk_size, get_inference_chunk_size, sample_indices
 from keras_powersfa._data.series.dataset import Series, add_lag_jitter
 from keras_powersfa._data.series.pair_index import PairIndex
@@ -80,24 +79,16 @@ class Dataset(ABC):
 
     def iter_inputs(self, row_indices: np.ndarray | None = None) -> Iterator[np.ndarray]:
         """Yield the model inputs of `row_indices`, or of all rows, in chunks."""
-        return map(
-            self.preprocess_rows, map(self.recordings.take_rows, self._iter_chunks(row_indices))
-        )
+        chunks = map(self.recordings.take_rows, self._iter_chunks(row_indices))
+        return map(self.preprocess_rows, chunks)
 
     def iter_rows(self) -> Iterator[np.ndarray]:
         """Yield all rows in chunks, bounded but not scaled."""
         bounds = None if self.scaling is None else self.scaling.bounds
         return (apply_bounds(self.recordings.take_rows(r), bounds) for r in self._iter_chunks(None))
 
-    def iter_outputs(
-        self, model: keras.Model | None, row_indices: np.ndarray | None = None
-    ) -> Chunks:
-        """Yield the outputs of `model`, or without one the flattened inputs."""
-        for inputs in self.iter_inputs(row_indices):
-            if model is None:
-                yield inputs.reshape(len(inputs), -1)
-            else:
-                yield require_finite_outputs(run_inference(model, inputs))
+    def iter_flat_inputs(self, row_indices: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        return (inputs.reshape(len(inputs), -1) for inputs in self.iter_inputs(row_indices))
 
     def attach_encoder(
         self, encoder: keras.Model | None, max_values: int = MAX_CACHED_VALUES

@@ -1,23 +1,16 @@
 """One network per fold, and the features that a readout of all of them computes."""
 
 import random
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import keras
 import numpy as np
 
-from keras_powersfa._closed_form.moments import (
-    Chunks,
-    Moments,
-    compute_series_moments,
-    merge_moments,
-)
+from keras_powersfa._closed_form.moments import Moments, compute_series_moments, merge_moments
 from keras_powersfa._closed_form.slowness import compute_feature_deltas
 from keras_powersfa._data.series.pair_index import PairIndex
-from keras_powersfa.estimator.branches import Branch, HeldOutPart, iter_features
+from keras_powersfa.estimator.branches import Branch, HeldOutPart
 from keras_powersfa.estimator.datasets import SeriesDataset
 from keras_powersfa.estimator.linear import LinearSolver
 from keras_powersfa.estimator.models.blocks import build_linear_model
@@ -57,8 +50,19 @@ class Member(NamedTuple):
         return Member(self.fold, units, (*self.models, model))
 
     def compute_statistics(self, readout: np.ndarray, linear_count: int) -> MemberStatistics:
-        iter_units = partial(self.units.iter_outputs, None)
-        return _compute_statistics(self.units, self.fold, iter_units, readout, linear_count)
+        def compute_moments(pairs: PairIndex) -> Moments:
+            return compute_series_moments(units.select_pairs(pairs).iter_inputs(), pairs)
+
+        units = self.units
+        groups = [units.pairs.filter_by_start_index(b, inside=True) for b in self.fold.groups]
+        return MemberStatistics(
+            trained_readout=readout,
+            linear_count=linear_count,
+            # Validation rejects a readout that has too few pairs.
+            training=replace(compute_moments(self.fold.training), allows_few_pairs=True),
+            validation=list(map(compute_moments, groups)),
+            sample=np.concatenate(list(units.iter_inputs(units.sample_rows(_ALIGNMENT_ROWS)))),
+        )
 
 
 class Ensemble(NamedTuple):
@@ -102,12 +106,10 @@ class Ensemble(NamedTuple):
         for _ in range(_MAX_PRODUCT_ROUNDS if count > 1 else 0):
             ensemble = ensemble.reduce_units()
             features, members, statistics = ensemble.readout.features, [], []
-            deltas = compute_feature_deltas(
-                merge_moments(ensemble.readout.groups).project(features)
-            )
+            moments = merge_moments(ensemble.readout.groups).project(features)
             for member in ensemble.members:
                 chunks = member.units.select_pairs(member.fold.training).iter_inputs()
-                model = build_product_model(features, deltas, chunks)
+                model = build_product_model(features, compute_feature_deltas(moments), chunks)
                 members.append(member.append_model(model))
                 outputs = np.eye(features.shape[1], model.output_shape[1])
                 statistics.append(members[-1].compute_statistics(outputs, len(outputs)))
@@ -142,7 +144,7 @@ def fit_ensemble(
         for member, network in zip(members, networks, strict=True)
     ]
     statistics = [
-        member.compute_statistics(network.get_readout_matrix(), config.layout.linear_count)
+        member.compute_statistics(network.get_readout_matrix(), config.linear_count)
         for member, network, config in zip(members, networks, configs, strict=True)
     ]
     readout = select_readout(statistics, count, settings.component_count)
@@ -162,28 +164,5 @@ def _compute_linear_statistics(
 ) -> MemberStatistics:
     """Fit and evaluate the linear features on the same pairs as the network of `fold`."""
     matrix = linear.solve_sfa(count, fold.training).matrix
-    iter_units = partial(iter_features, [Branch(matrix, dataset)])
-    return _compute_statistics(dataset, fold, iter_units, np.eye(len(matrix)), len(matrix))
-
-
-def _compute_statistics(
-    dataset: SeriesDataset,
-    fold: Fold,
-    iter_units: Callable[[np.ndarray], Chunks],
-    readout: np.ndarray,
-    linear_count: int,
-) -> MemberStatistics:
-    """Summarize the units that `iter_units` yields for given row indices."""
-
-    def compute_moments(pairs: PairIndex) -> Moments:
-        return compute_series_moments(iter_units(pairs.get_rows(np.arange(pairs.row_count))), pairs)
-
-    groups = [dataset.pairs.filter_by_start_index(blocks, inside=True) for blocks in fold.groups]
-    return MemberStatistics(
-        trained_readout=readout,
-        linear_count=linear_count,
-        # Validation rejects a readout that has too few pairs.
-        training=replace(compute_moments(fold.training), allows_few_pairs=True),
-        validation=list(map(compute_moments, groups)),
-        sample=np.concatenate(list(iter_units(dataset.sample_rows(_ALIGNMENT_ROWS)))),
-    )
+    units = replace(dataset, encoders=(lambda x: x.reshape(len(x), -1) @ matrix.T,))
+    return Member(fold, units, ()).compute_statistics(np.eye(len(matrix)), len(matrix))

@@ -139,11 +139,10 @@ class GraphPowerSFA(NetworkTransformer):
         else:
             nodes, adjacency = recordings, validate_adjacency(adjacency, recordings.row_count)
             warn_if_disconnected(adjacency)
+        scaling = self._fit_scaling(nodes, bounds, is_distance_graph)
+        weights = compute_node_weights(adjacency, self.normalize_degrees)
         dataset = GraphDataset(
-            recordings=nodes,
-            adjacency=adjacency,
-            node_weights=compute_node_weights(adjacency, self.normalize_degrees),
-            scaling=(scaling := self._fit_scaling(nodes, bounds, is_distance_graph)),
+            recordings=nodes, scaling=scaling, adjacency=adjacency, node_weights=weights
         )
 
         if self.network is None:

@@ -106,11 +106,8 @@ class LinearSolver:
                 # The variance within one block would miss most of a slow feature's.
                 offset = features.mean - solution.mean
                 features.scatter += features.count * np.outer(offset, offset)
-                held_out, fitted = np.log(
-                    np.clip(
-                        [compute_feature_deltas(features), solution.deltas], MIN_DELTA, MAX_DELTA
-                    )
-                )
+                deltas = [compute_feature_deltas(features), solution.deltas]
+                held_out, fitted = np.log(np.clip(deltas, MIN_DELTA, MAX_DELTA))
                 score = held_out + _OVERFITTING_PENALTY * (held_out - fitted)
                 scores[index] += validation.step_weight * weights[: len(score)] @ score
             total_weight += validation.step_weight * weights.sum()
@@ -193,7 +190,7 @@ def _find_basis(dataset: SeriesDataset, count: int) -> tuple[np.ndarray | None, 
         return None, False
     max_rows = _MAX_SAMPLE_VALUES // recordings.row_size
     if row_count <= min(_MAX_SPAN_ROWS, max_rows):
-        rows = np.concatenate(list(dataset.iter_outputs(None)))
+        rows = np.concatenate(list(dataset.iter_flat_inputs()))
         return linalg.qr(rows.T, mode="economic", overwrite_a=True)[0].T, False
     # Leading components are slow on the rows that determine them, so omit the validation block.
     sample = Sample(

@@ -1,29 +1,12 @@
 """Building blocks of the networks."""
 
 import random
-from typing import NamedTuple
 
 import keras
 import numpy as np
 from keras import KerasTensor, layers
 
 from keras_powersfa.layers import PreciseDense
-
-
-class UnitLayout(NamedTuple):
-    """The order of a backbone's output units: those that are linear in the input come first."""
-
-    linear_count: int
-
-    @property
-    def nonlinear(self) -> slice:
-        return slice(self.linear_count, None)
-
-    def concatenate_units(
-        self, *, linear: list[KerasTensor], nonlinear: list[KerasTensor]
-    ) -> KerasTensor:
-        assert self.linear_count == count_units(linear)
-        return concatenate_units([*linear, *nonlinear])
 
 
 def count_units(tensors: list[KerasTensor]) -> int:

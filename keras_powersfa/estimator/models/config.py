@@ -6,7 +6,6 @@ from typing import NamedTuple, Protocol
 
 import keras
 
-from keras_powersfa.estimator.models.blocks import UnitLayout
 from keras_powersfa.estimator.settings import Settings
 from keras_powersfa.layers.batch_size import MIN_UNBIASED_ROWS_PER_FEATURE
 from keras_powersfa.losses import LogSlownessLoss, PenalizedSlownessLoss
@@ -56,11 +55,12 @@ class ModelConfig(NamedTuple):
 
     Attributes:
         encoder: The fixed layers between the scaled rows and the backbone, if any.
+        linear_count: The number of leading hidden units that are linear in the input.
     """
 
     encoder: keras.Model | None
     architecture: Architecture
-    layout: UnitLayout
+    linear_count: int
     training: TrainingConfig
 
 

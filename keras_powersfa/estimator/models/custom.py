@@ -37,17 +37,13 @@ class CustomNetwork:
     linear: np.ndarray
 
     @property
-    def layout(self) -> blocks.UnitLayout:
-        return blocks.UnitLayout(len(self.linear))
-
-    @property
     def cache_key(self) -> Hashable:
         nested = private.get_nested_layers(self.network)
         leaves = [layer for layer in nested if not isinstance(layer, keras.Model | layers.Lambda)]
         configs = [repr(layer.get_config()) for layer in leaves]
         # Non-trainable weights, such as those of `adapt`, can be constants of the compiled step.
         frozen = [hash(weight.numpy().tobytes()) for weight in self.network.non_trainable_weights]
-        sizes = self.row_shape, self.layout, self.bottleneck_width
+        sizes = self.row_shape, len(self.linear), self.bottleneck_width
         return self.network, sizes, *map(id, nested), *configs, *frozen
 
     def build_backbone(self, rng: random.Random) -> keras.Model:
@@ -74,11 +70,8 @@ class CustomNetwork:
         if features.shape[-1] > max(_MAX_READOUT_INPUTS, self.bottleneck_width):
             bottleneck = blocks.make_dense(rng, "narrow", self.bottleneck_width, use_bias=False)
             features = bottleneck(features)
-        units = self.layout.concatenate_units(
-            linear=blocks.build_linear_units("linear", inputs, self.linear),
-            nonlinear=[features],
-        )
-        return keras.Model(inputs, units)
+        linear = blocks.build_linear_units("linear", inputs, self.linear)
+        return keras.Model(inputs, blocks.concatenate_units([*linear, features]))
 
 
 def configure_custom_network(
@@ -97,19 +90,15 @@ def configure_custom_network(
     training = _DEFAULTS._replace(loss=loss).configure_training(settings)
     row_shape = dataset.recordings.row_shape
     network = CustomNetwork(settings.network, row_shape, training.output_count, linear)
-    inputs = dataset.preprocess_rows(
-        dataset.recordings.take_rows(dataset.sample_rows(training.batch_size))
-    )
-    units = run_inference(network.build_backbone(random.Random(settings.seed)), inputs)[
-        :, network.layout.nonlinear
-    ]
+    rows = dataset.recordings.take_rows(dataset.sample_rows(training.batch_size))
+    backbone = network.build_backbone(random.Random(settings.seed))
+    units = run_inference(backbone, dataset.preprocess_rows(rows))[:, len(linear) :]
     moments = Moments.empty(units.shape[1])
     moments.add_rows(units)
     rank = len(compute_whitening_matrix(moments, get_rounding_error("float32", computed=True)))
     require_rank(rank, settings)
-    output_count = min(training.output_count, network.layout.linear_count + rank)
-    training = training._replace(output_count=output_count)
-    return ModelConfig(None, network, network.layout, training)
+    training = training._replace(output_count=min(training.output_count, len(linear) + rank))
+    return ModelConfig(None, network, len(linear), training)
 
 
 @contextmanager

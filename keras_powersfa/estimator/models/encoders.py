@@ -43,20 +43,16 @@ def encode_table(
 def encode_images(inputs: KerasTensor, dataset: Dataset, min_count: int) -> Encoding:
     """Project on the principal components of the frames, and on those of their foreground."""
     frames = _build_frames(inputs)
-    pixels, foreground = (
-        flatten_units(frames),
-        flatten_units(_build_foreground(inputs, frames, dataset)),
-    )
-    pixel_sample, foreground_sample = (
-        Sample(dataset, keras.Model(inputs, outputs)) for outputs in (pixels, foreground)
-    )
-    pixel_pca = fit_pca(pixel_sample, max(_IMAGE_COMPONENTS, min_count))
-    foreground_pca = fit_pca(foreground_sample, _FOREGROUND_COMPONENTS)
+    pixels = flatten_units(frames)
+    foreground = flatten_units(_build_foreground(inputs, frames, dataset))
+
+    def project_on_components(name: str, values: KerasTensor, count: int) -> list[KerasTensor]:
+        sample = Sample(dataset.attach_encoder(keras.Model(inputs, values), max_values=0))
+        return build_linear_units(name, values, *fit_pca(sample, count))
+
     return Encoding(
-        build_linear_units("components", pixels, pixel_pca.matrix, pixel_pca.bias),
-        build_linear_units(
-            "foreground_components", foreground, foreground_pca.matrix, foreground_pca.bias
-        ),
+        project_on_components("components", pixels, max(_IMAGE_COMPONENTS, min_count)),
+        project_on_components("foreground_components", foreground, _FOREGROUND_COMPONENTS),
     )
 
 
@@ -76,11 +72,9 @@ def _build_frames(inputs: KerasTensor) -> KerasTensor:
 
 def _build_foreground(inputs: KerasTensor, frames: KerasTensor, dataset: Dataset) -> KerasTensor:
     """Mask the background, which is estimated as the median frame."""
-    rows = dataset.sample_rows(_BACKGROUND_FRAMES)
-    if frames is inputs:
-        sample = np.concatenate(list(dataset.iter_inputs(rows)))
-    else:
-        sample = np.concatenate(list(dataset.iter_outputs(keras.Model(inputs, frames), rows)))
+    if frames is not inputs:
+        dataset = dataset.attach_encoder(keras.Model(inputs, frames), max_values=0)
+    sample = np.concatenate(list(dataset.iter_inputs(dataset.sample_rows(_BACKGROUND_FRAMES))))
     background = np.median(sample, axis=0)
     deviations = np.abs(sample - background)
     min_tolerance = _MIN_FOREGROUND_CONTRAST * np.sqrt(np.mean(deviations**2)) or 1.0

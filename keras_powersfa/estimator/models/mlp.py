@@ -71,10 +71,9 @@ class Mlp:
         )
         for index in range(_DEPTH):
             gain = 1.0 if index else self.input_gain
-            hidden = blocks.make_dense(rng, f"hidden_{index}", self.width, "gelu", gain=gain)(
-                hidden
-            )
-        # The inputs come first, so the encoder's `UnitLayout` holds for the backbone.
+            layer = blocks.make_dense(rng, f"hidden_{index}", self.width, "gelu", gain=gain)
+            hidden = layer(hidden)
+        # The inputs come first, so the encoder's linear units lead the backbone's too.
         return keras.Model(inputs, blocks.concatenate_units([extended, hidden]))
 
     def _build_fourier_features(self, inputs: KerasTensor, rng: random.Random) -> list[KerasTensor]:
@@ -96,7 +95,7 @@ def compute_input_whitening(whitening: np.ndarray, dataset: SeriesDataset) -> np
     At unit variance, a rare category would be an input of a hundred or more, for which no network
     that has not seen it gives sensible outputs.
     """
-    squares = (np.square(rows, dtype=float) for rows in dataset.iter_outputs(None))
+    squares = (np.square(rows, dtype=float) for rows in dataset.iter_flat_inputs())
     kurtosis = compute_column_moments(squares).covariance + 1
     ridge = np.maximum(kurtosis / _MAX_KURTOSIS - 1, 0)
     variances, axes = np.linalg.eigh(np.eye(len(whitening)) + whitening * ridge @ whitening.T)
@@ -168,9 +167,9 @@ def _configure_mlps(
     width = max(defaults.get_min_width(training), min(input_count, _MAX_INPUT_WIDTH))
     architecture, configs = Mlp(input_count, width, training.initial_gain, max_frequency), []
     for encoding in encodings:
-        layout = blocks.UnitLayout(blocks.count_units(encoding.linear))
-        encoded = layout.concatenate_units(linear=encoding.linear, nonlinear=encoding.nonlinear)
+        encoded = blocks.concatenate_units(encoding.linear + encoding.nonlinear)
         if padding := input_count - encoded.shape[1]:
             encoded = keras.ops.pad(encoded, [(0, 0), (0, padding)])
-        configs.append(ModelConfig(keras.Model(inputs, encoded), architecture, layout, training))
+        encoder, linear_count = keras.Model(inputs, encoded), blocks.count_units(encoding.linear)
+        configs.append(ModelConfig(encoder, architecture, linear_count, training))
     return configs

@@ -11,7 +11,6 @@ import numpy as np
 from keras import KerasTensor, layers
 
 from keras_powersfa.estimator.models.blocks import (
-    UnitLayout,
     concatenate_units,
     draw_seed,
     flatten_units,
@@ -57,10 +56,6 @@ class WindowNetwork:
     def cache_key(self) -> Hashable:
         return self
 
-    @property
-    def layout(self) -> UnitLayout:
-        return UnitLayout(self.trend_count * math.prod(self.shape[1:]))
-
     def _build_trends(self, inputs: KerasTensor) -> KerasTensor:
         window = self.shape[0]
         signals = layers.Reshape((window, -1), dtype="float32")(inputs)
@@ -91,8 +86,7 @@ class WindowNetwork:
         deep = pool()(dense("hidden_1", _DEEP_WIDTH, "gelu")(deep))
         deep = dense("hidden_2", _DEEP_WIDTH, "gelu")(deep)
         deep = dense("bottleneck", self.bottleneck_width)(deep)
-        units = self.layout.concatenate_units(linear=[trends], nonlinear=[levels, deep])
-        return keras.Model(inputs, units)
+        return keras.Model(inputs, concatenate_units([trends, levels, deep]))
 
 
 def configure_window_network(shape: tuple[int, ...], settings: Settings) -> ModelConfig:
@@ -109,7 +103,7 @@ def configure_window_network(shape: tuple[int, ...], settings: Settings) -> Mode
         filter_count=_DEFAULTS.get_min_width(training),
         bottleneck_width=max(2, settings.candidate_count // 4),
     )
-    return ModelConfig(None, network, network.layout, training)
+    return ModelConfig(None, network, network.trend_count * channel_count, training)
 
 
 def _build_bands(signals: KerasTensor) -> list[KerasTensor]:

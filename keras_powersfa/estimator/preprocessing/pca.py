@@ -1,10 +1,9 @@
 """Principal components of wide rows, computed on a sample."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 from scipy import linalg, sparse
 from sklearn.utils.extmath import randomized_svd
@@ -35,23 +34,17 @@ class Sample:
 
     Attributes:
         dataset: The source of the rows.
-        model: Applied to the inputs, if given.
         weights: A factor per column.
         row_count: The maximum number of rows.
     """
 
     dataset: Dataset
-    model: keras.Model | None = None
     weights: np.ndarray | float = 1.0
     row_count: int = SAMPLE_ROWS
 
-    @property
-    def width(self) -> int:
-        return self.model.output_shape[1] if self.model else self.dataset.recordings.row_size
-
     def __iter__(self) -> Iterator[np.ndarray]:
         rows = self.dataset.sample_rows(self.row_count)
-        return (chunk * self.weights for chunk in self.dataset.iter_outputs(self.model, rows))
+        return (chunk * self.weights for chunk in self.dataset.iter_flat_inputs(rows))
 
 
 def compute_column_weights(dataset: SeriesDataset) -> np.ndarray:
@@ -73,7 +66,7 @@ def fit_pca(sample: Sample, component_count: int) -> Projection:
 
     Full whitening would amplify the noise of the weakest components.
     """
-    if sample.width * SAMPLE_ROWS <= _MAX_CACHED_VALUES:
+    if next(iter(replace(sample, row_count=1))).size * SAMPLE_ROWS <= _MAX_CACHED_VALUES:
         rows = np.concatenate(list(sample))
         mean = compute_column_moments([rows]).mean.astype(np.float32)
         _, singular_values, components = randomized_svd(
@@ -94,7 +87,7 @@ def fit_pca(sample: Sample, component_count: int) -> Projection:
 
 def _iterate_subspace(sample: Sample, component_count: int) -> tuple[np.ndarray, ...]:
     """Return the mean, and the leading variances and components, without forming the covariance."""
-    if is_sparse := sample.model is None and sample.dataset.recordings.is_sparse:
+    if is_sparse := not sample.dataset.encoders and sample.dataset.recordings.is_sparse:
         # Scaling moves the zeros of a column to another constant, which is then its median.
         origin = np.median(next(iter(sample)), axis=0)
         rows = sparse.vstack([sparse.csr_array(chunk - origin) for chunk in sample], format="csr")

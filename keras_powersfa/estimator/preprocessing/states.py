@@ -40,7 +40,7 @@ def find_states(dataset: SeriesDataset, directions: np.ndarray) -> Projection:
     gaps: list[_Gap] = []
     if int(_MAX_STATE_FRACTION * dataset.row_count) > MIN_STATE_ROWS:
         projection = directions.T.astype(np.float32)
-        features = np.vstack([x.reshape(len(x), -1) @ projection for x in dataset.iter_inputs()])
+        features = np.vstack([inputs @ projection for inputs in dataset.iter_flat_inputs()])
         for axis, feature in zip(np.eye(len(directions)), features.T, strict=True):
             for gap in _iter_gaps(axis, feature):
                 if gap.relative_width > _MIN_GAP and _is_persistent(gap.is_in_state, dataset):

@@ -41,9 +41,7 @@ def measure_gain(network: HeldOutFeatures, linear: HeldOutFeatures) -> Gain:
 
     replicates = map(compute_gains, *map(iter_complements, (network.groups, linear.groups)))
     values = compute_gains(network.groups, linear.groups)
-    deviations = np.array(list(map(_compute_prefix_means, replicates))) - _compute_prefix_means(
-        values
-    )
+    deviations = np.array([_compute_prefix_means(replicate - values) for replicate in replicates])
     # A gain that rises without one group, such as that of a rare event, is not in doubt.
     semivariances = np.mean(np.minimum(deviations, 0) ** 2, axis=0)
     return Gain(values, 2 * (len(deviations) - 1) * semivariances)
