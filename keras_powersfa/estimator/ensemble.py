@@ -17,6 +17,7 @@ from keras_powersfa.estimator.models.blocks import build_linear_model
 from keras_powersfa.estimator.models.config import ModelConfig
 from keras_powersfa.estimator.models.network import Network, encode_dataset
 from keras_powersfa.estimator.models.products import build_product_model
+from keras_powersfa.estimator.models.window import WindowNetwork
 from keras_powersfa.estimator.selection.folds import Fold
 from keras_powersfa.estimator.selection.gain import has_gain, measure_gain
 from keras_powersfa.estimator.selection.readout import MemberStatistics, Readout, select_readout
@@ -154,7 +155,10 @@ def fit_ensemble(
         gain = measure_gain(readout.validate_features(), baseline.validate_features())
         held_out_count = min(sum(f.validation.pair_count for f in folds), dataset.pairs.pair_count)
         independent_count = held_out_count / dataset.recordings.window
-        if not has_gain(gain, configs[0].training.output_count / independent_count):
+        outputs_per_pair = configs[0].training.output_count / independent_count
+        # The window network learns few functions of one source.
+        is_restricted = isinstance(configs[0].architecture, WindowNetwork)
+        if not has_gain(gain, outputs_per_pair, may_be_harmonics=not is_restricted):
             return None, training
     return Ensemble(members, readout), training
 

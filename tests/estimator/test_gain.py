@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from oracles import make_autoregressive
+from sklearn.linear_model import LogisticRegression
 
 from keras_powersfa import PowerSFA, delta_values
 from keras_powersfa._closed_form.moments import compute_series_moments
@@ -50,6 +51,11 @@ def test_a_gain_must_be_significant_and_spare_the_first_features(values, error, 
     assert has_gain(gain, 0) == expected
 
 
+def test_new_sources_outweigh_the_first_features_only_if_their_gain_is_significant():
+    gains = [Gain(np.array([-0.1, -1.1, -0.3] + [v] * 13), np.full(16, 0.01)) for v in (1.2, 0.1)]
+    assert [has_gain(gain, 0, may_be_harmonics=False) for gain in gains] == [True, False]
+
+
 def test_few_pairs_per_output_need_a_larger_gain():
     gain = Gain(np.array([0.4]), np.zeros(1))
     assert [has_gain(gain, 26 / count) for count in (140, 6000)] == [False, True]
@@ -94,3 +100,22 @@ def test_harmonics_do_not_outweigh_the_first_features_of_a_plant(data_dir):
         for model in (PowerSFA(33, random_state=0), LinearSFA(33))
     )
     assert (delta_values(ours / ours.std(0)) < 1.25 * delta_values(exact / exact.std(0))).all()
+
+
+@pytest.mark.slow
+def test_the_window_network_is_kept_for_the_activities_that_linear_features_miss(data_dir):
+    data = np.load(data_dir / "phones.npz")
+    x, activity, recording = data["sensors_milli"], data["activity"], data["recording"]
+    is_training = data["person"] <= 10
+    sfa = PowerSFA(16, window=64, random_state=0).fit(x[is_training], groups=recording[is_training])
+    rows = np.flatnonzero(np.isin(activity, range(1, 7)) & (activity == np.roll(activity, 63)))[
+        ::16
+    ]
+    features, labels, is_training = (
+        sfa.transform(x, groups=recording)[rows],
+        activity[rows],
+        is_training[rows],
+    )
+    classifier = LogisticRegression(max_iter=3000).fit(features[is_training], labels[is_training])
+    # The linear features reach 0.57.
+    assert classifier.score(features[~is_training], labels[~is_training]) > 0.85

@@ -47,7 +47,7 @@ def measure_gain(network: HeldOutFeatures, linear: HeldOutFeatures) -> Gain:
     return Gain(values, 2 * (len(deviations) - 1) * semivariances)
 
 
-def has_gain(gain: Gain, outputs_per_pair: float) -> bool:
+def has_gain(gain: Gain, outputs_per_pair: float, may_be_harmonics: bool = True) -> bool:
     """Return whether some first k features gain, and the leading features do not lose.
 
     Harmonics of a slow feature can replace many fast ones, so a gain over all features says
@@ -57,12 +57,14 @@ def has_gain(gain: Gain, outputs_per_pair: float) -> bool:
         gain: A result of `measure_gain`.
         outputs_per_pair: A network's outputs, divided by the independent held-out pairs. Aligning
             and selecting the outputs uses those pairs, and gains about the root of this by chance.
+        may_be_harmonics: If False, later features are new sources, and their gain suffices.
     """
     thresholds = max(_MIN_GAIN, math.sqrt(outputs_per_pair)) + 2 * np.sqrt(gain.variances)
     if not (_compute_prefix_means(gain.values) > thresholds).any():
         return False
     weights = 0.5 ** np.arange(len(gain.values))
-    return bool(np.average(gain.values, weights=weights) > -_MAX_LEADING_LOSS)
+    leading_gain = np.average(gain.values, weights=weights)
+    return not may_be_harmonics or bool(leading_gain > -_MAX_LEADING_LOSS)
 
 
 def _compute_prefix_means(values: np.ndarray) -> np.ndarray:
