@@ -225,11 +225,11 @@ def compile_with_xla(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     # XLA cannot return a loop's gradient tape, so the backward pass recomputes `function`.
     @jit_compile
-    def run_backward(upstream: Tensor, _: Tensor, x: Tensor, constant: Tensor) -> Tensor:
+    def run_backward(upstream: Tensor, result: Tensor, x: Tensor, constant: Tensor) -> Tensor:
         with tf.GradientTape() as tape:
             tape.watch(x)
-            result = function(x, constant)
-        return tape.gradient(result, x, upstream)
+            recomputed = function(x, constant)
+        return tape.gradient(recomputed, x, upstream)
 
     def run_with_gradient(x: Tensor, constant: Tensor) -> Tensor:
         value = tf.stop_gradient(x)  # Hide the forward pass from an eager tape.
