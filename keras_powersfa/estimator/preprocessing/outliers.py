@@ -170,9 +170,11 @@ def _compute_fences(sample: np.ndarray) -> tuple[np.ndarray, ...]:
     """
     ascending, last = np.sort(sample, axis=0).astype(float), len(sample) - 1
     median = np.r_[ascending[last // 2], -ascending[last // 2]]
-    ascending = np.hstack([ascending, -ascending[::-1]])
     gaps = np.diff(ascending, axis=0)
-    ranks, min_gap = np.cumsum(gaps > 0, axis=0), gaps.min(axis=0, where=gaps > 0, initial=np.inf)
+    min_gap = np.tile(gaps.min(axis=0, where=gaps > 0, initial=np.inf), 2)
+    ranks = np.cumsum(np.hstack([gaps > 0, gaps[::-1] > 0]), axis=0, dtype=np.int32)
+    del gaps  # On very wide rows, these arrays set the peak memory of `fit`.
+    ascending = np.hstack([ascending, -ascending[::-1]])
 
     def compute_fence(tail_fraction: float, width_count: int) -> np.ndarray:
         trimmed = np.minimum(np.maximum(tail_fraction * ranks[-1], 2).astype(int), ranks[-1] // 2)
