@@ -26,7 +26,7 @@ from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor, kneighb
 from timing import print_header, print_row
 
 NEIGHBOR_COUNT = 10
-TIMEOUT_SECONDS = 180
+TIMEOUT_SECONDS = 600
 
 
 def fit_power_sfa(x, component_count, seed, **options):
