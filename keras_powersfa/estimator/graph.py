@@ -9,7 +9,7 @@ from scipy import sparse
 
 from keras_powersfa._backend.threads import limit_blas_threads
 from keras_powersfa._base.fit_arguments import require_no_graph
-from keras_powersfa._closed_form.slowness import solve_readout_sfa
+from keras_powersfa._closed_form.slowness import compute_feature_deltas, solve_regularized_sfa
 from keras_powersfa._data.adjacency import (
     Graph,
     compute_node_weights,
@@ -47,6 +47,9 @@ from keras_powersfa.losses import SlownessLoss
 
 # Up to this many nodes, a readout of the untrained default network can give each any value.
 _MAX_UNTRAINED_NODES = 64
+# Training can leave units almost zero on all nodes, but not on new rows. Without a ridge, the
+# readout would give them huge weights.
+_READOUT_RIDGE = 1e-5
 
 
 class GraphPowerSFA(NetworkTransformer):
@@ -157,15 +160,16 @@ class GraphPowerSFA(NetworkTransformer):
                 training = train_networks([network], config, [encoded], [], settings)
             units = encoded.attach_encoder(network.backbone, max_values=0)
             moments = units.compute_moments()
-        deltas, readout = solve_readout_sfa(moments)
+        ridge = 0.0 if training is None else _READOUT_RIDGE
+        readout = solve_regularized_sfa(moments, ridge, count, config.linear_count)
         require_rank(len(readout), settings)
         warn_about_outliers(recordings, bounds)
         warn_if_unconverged(training, settings)
 
-        branch = Branch(readout[:count], units, (config.encoder, network.backbone))
+        branch = Branch(readout, units, (config.encoder, network.backbone))
         model = build_feature_model(recordings.row_shape, [branch], branch.matrix @ moments.mean)
         self._set_model(model, scaling, recordings)
-        self.delta_values_ = deltas[:count]
+        self.delta_values_ = compute_feature_deltas(moments.project(readout)).clip(min=0)
         self.history_ = {"loss": [] if training is None else training.history["loss"]}
         return self
 

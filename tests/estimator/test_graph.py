@@ -128,3 +128,15 @@ def test_divergence_is_an_error():
     x = np.random.default_rng(0).normal(size=(100, 2))
     with pytest.raises(ValueError, match=r"diverged.*`learning_rate`"):
         GraphPowerSFA(learning_rate=1e12, max_epochs=1).fit(x)
+
+
+def test_a_unit_that_is_almost_zero_in_training_does_not_dominate_new_rows():
+    def append_saturated_unit(x):
+        return keras.ops.concatenate([x, keras.ops.sigmoid(20 * (x[:, 1:] - 1.6))], axis=1)
+
+    x = np.random.default_rng(0).uniform(0, 1, (200, 2)) * [3, 1]
+    network = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(append_saturated_unit)])
+    options = {"scale": False, "outliers": "keep", "max_epochs": 1, "random_state": 0}
+    sfa = GraphPowerSFA(1, network=network, **options).fit(x)
+    # The slowest feature follows the first column, whose mean is 1.5.
+    assert abs(sfa.transform(np.array([[1.5, 2.0]]))[0, 0]) < 1
