@@ -79,7 +79,7 @@ def test_a_network_that_cannot_be_linear_is_not_worse_than_linear():
 @pytest.mark.core
 @pytest.mark.filterwarnings("ignore:Slowness was still")
 def test_constraints_regularizers_and_state_apply_to_each_network(monkeypatch):
-    monkeypatch.setattr(ensemble, "has_gain", lambda *arguments: True)
+    monkeypatch.setattr(ensemble, "has_gain", lambda *arguments, **options: True)
     network = keras.Sequential(
         [
             keras.layers.Dense(8, kernel_constraint="non_neg", bias_initializer="ones", name="a"),
@@ -111,7 +111,7 @@ class TwoLayers(keras.Model):
 
 @pytest.mark.filterwarnings("ignore:Slowness was still")
 def test_frozen_parts_of_a_subclassed_network_stay_frozen(monkeypatch):
-    monkeypatch.setattr(ensemble, "has_gain", lambda *arguments: True)
+    monkeypatch.setattr(ensemble, "has_gain", lambda *arguments, **options: True)
     (network := TwoLayers())(X[:2])
     network.base.trainable = network.head.bias.trainable = False
     model = PowerSFA(1, network=network, max_epochs=1, random_state=0).fit(X).model_
