@@ -84,6 +84,7 @@ def fixed_model():
 
 @pytest.mark.parametrize("has_targets", [False, True])
 @pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.slow
 def test_each_container_trains_validates_and_calibrates(container, has_targets, fixed_model):
     data = CONTAINERS[container](CLIPS, *[np.arange(len(CLIPS))] * has_targets)
     callback = Calibrate(data, time_axis=1)

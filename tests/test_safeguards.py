@@ -52,6 +52,7 @@ def untrained_ema_model(ema_model):
 
 
 @pytest.mark.parametrize("order", [*itertools.permutations(range(3))])
+@pytest.mark.slow
 def test_ema_weights_are_calibrated_in_any_callback_order(order, untrained_ema_model):
     model, batches, errors = untrained_ema_model, SeriesBatches(X, seed=0), []
 
@@ -75,6 +76,7 @@ def test_ema_weights_are_calibrated_in_any_callback_order(order, untrained_ema_m
 
 
 @pytest.mark.parametrize("batch_size", [128, 512], ids=["sampled", "full batch"])
+@pytest.mark.slow
 def test_collapsed_loss_exceeds_the_optimum_with_large_edge_weights(batch_size):
     rng = np.random.default_rng(0)
     edges = np.triu(rng.random((300, 300)) < 0.05, 1)
@@ -200,6 +202,7 @@ def test_fit_raises_if_gamma_collapses_the_features(has_callback, has_decay):
         calibrate(model, batches)
 
 
+@pytest.mark.slow
 def test_small_batches_warn_once_and_too_small_ones_raise():
     model = keras.Sequential([keras.Input((2, 6)), keras.layers.Dense(4), Whitening()])
     model.compile("sgd", SlownessLoss(time_axis=1))

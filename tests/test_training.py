@@ -57,6 +57,7 @@ def test_training_reaches_the_closed_form_optimum(method, jit_compile):
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float64"])
+@pytest.mark.slow
 def test_other_dtype_policies_reach_the_optimum(policy, request):
     if policy == "float64":
         request.getfixturevalue("float64_mode")
@@ -91,6 +92,7 @@ def test_penalized_loss_reaches_the_optimum_with_widely_spaced_delta_values():
     assert_optimal(keras.Sequential([model, Whitening()]), batches)
 
 
+@pytest.mark.slow
 def test_training_with_an_additional_reconstruction_loss():
     class WithInputs(SeriesBatches):
         def __getitem__(self, index):
@@ -163,6 +165,7 @@ def test_fit_rejects_a_small_batch(steps_per_execution):
         model.fit(SeriesBatches(X, 64), verbose=0)
 
 
+@pytest.mark.slow
 def test_fit_works_after_it_rejected_a_small_batch():
     model, batches = build_linear_model(6, 4), SeriesBatches(X, steps=2)
     weights = model.get_weights()

@@ -47,6 +47,7 @@ def test_nodes_are_drawn_by_weight_and_the_loss_is_unbiased(
     )
 
 
+@pytest.mark.slow
 def test_training_on_samples_finds_the_laplacian_eigenvectors():
     # Many copies of each node, so that batches are large and still only samples of the graph.
     weights = make_irregular_graph()

@@ -24,6 +24,7 @@ ROW_INDICES = np.arange(len(X))
 
 @pytest.mark.core
 @pytest.mark.parametrize("on_graph", [False, True])
+@pytest.mark.slow
 def test_model_with_two_inputs_and_a_classifier_trains(on_graph):
     keras.utils.set_random_seed(0)
     inputs = {"b": keras.Input((4,)), "a": keras.Input((2,))}

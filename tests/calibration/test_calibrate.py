@@ -188,6 +188,7 @@ def test_probe_cache_detects_added_layers_and_holds_no_model_reference():
     assert reference() is None
 
 
+@pytest.mark.slow
 def test_checkpoints_and_restored_weights_hold_exact_statistics(tmp_path):
     model, batches = build_linear_model(6, 3, metrics=[Slowness()]), SeriesBatches(X, seed=0)
     path = str(tmp_path / "{epoch}.weights.h5")

@@ -94,6 +94,7 @@ def test_context_that_is_wider_than_its_clip_is_valid():
     np.testing.assert_allclose(deltas, [0, 2, 2], atol=0.2)
 
 
+@pytest.mark.slow
 def test_a_recurrent_head_after_the_features_is_valid():
     inputs = keras.Input((8, 2))
     features = Whitening("zca")(inputs)
@@ -103,6 +104,7 @@ def test_a_recurrent_head_after_the_features_is_valid():
     assert np.isfinite(history["loss"]).all()
 
 
+@pytest.mark.slow
 def test_weights_apply_only_to_the_time_steps_of_the_output():
     model = build_model(
         (8, 2), lambda: Whitening("zca"), lambda: layers.AveragePooling1D(2), make_dense, Whitening
@@ -161,6 +163,7 @@ def test_batches_of_one_long_clip_raise():
         model.fit(clips, batch_size=1, verbose=0)
 
 
+@pytest.mark.slow
 def test_padding_with_zero_weights_raises():
     clips, mask, _ = make_padded_clips()
     weights = np.pad(mask[:, 1:], [(0, 0), (0, 1)]).astype("float32")

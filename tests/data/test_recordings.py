@@ -239,6 +239,7 @@ def test_large_memmap_is_not_loaded_into_memory(tmp_path):
     assert measure_peak_training_memory(frames, 10) < 50e6  # The file has 205 MB.
 
 
+@pytest.mark.slow
 def test_sparse_input_is_not_densified():
     rng = np.random.default_rng(0)
     coordinates = rng.integers(40_000, size=400_000), rng.integers(3000, size=400_000)

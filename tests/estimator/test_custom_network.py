@@ -19,6 +19,7 @@ X, _ = make_slow_mixture()
 
 @pytest.mark.core
 @pytest.mark.filterwarnings("ignore:Slowness was still")
+@pytest.mark.slow
 def test_images_with_a_network_that_is_not_modified():
     rng = np.random.default_rng(0)
     stripes = np.sin(0.03 * np.arange(1500))

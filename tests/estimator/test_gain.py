@@ -61,6 +61,7 @@ def test_few_pairs_per_output_need_a_larger_gain():
     assert [has_gain(gain, 26 / count) for count in (140, 6000)] == [False, True]
 
 
+@pytest.mark.slow
 def test_without_a_gain_the_result_is_the_linear_one():
     x = make_autoregressive(4000, [0.97, 0.96, 0, 0, 0, 0])
     sfa, linear = (

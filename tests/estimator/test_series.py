@@ -93,6 +93,7 @@ def test_scikit_learn_checks_on_a_trained_network(name, monkeypatch):
 
 @pytest.mark.core
 @pytest.mark.filterwarnings("ignore:Held-out rows")
+@pytest.mark.slow
 def test_fits_are_repeatable_share_a_trainer_and_leave_global_seeds_alone():
     test_rows, sine = hidden_sine(4000, n_noise=4, seed=1)
     states = random.getstate(), np.random.get_state()  # noqa: NPY002

@@ -52,6 +52,7 @@ def test_principal_components_that_are_slow_by_chance_are_reported():
     assert (sfa.held_out_delta_values_ > 2 * sfa.delta_values_).all()
 
 
+@pytest.mark.slow
 def test_windows_fitted_with_groups_need_them_in_transform_and_score():
     groups = np.arange(3000) % 2
     sfa = PowerSFA(1, window=4, random_state=0).fit(X, groups=groups)

@@ -28,6 +28,7 @@ def fitted():
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_it_finds_the_driving_force_and_not_the_phase_of_the_map(fitted):
     x, force = driven_logistic_map(seed=1)
     test_rows = np.c_[x, np.random.default_rng(1).normal(size=len(x))]
@@ -35,6 +36,7 @@ def test_it_finds_the_driving_force_and_not_the_phase_of_the_map(fitted):
     assert input_importance(fitted, test_rows)[0, 0] > 0.95
 
 
+@pytest.mark.slow
 def test_leading_rows_of_each_segment_take_its_first_complete_window(fitted):
     x, groups = np.c_[X[:40], X[40:80]], np.arange(40) % 2
     y = pickle.loads(pickle.dumps(fitted)).transform(x, groups=groups)

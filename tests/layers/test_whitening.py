@@ -262,6 +262,7 @@ def test_wide_batch_with_a_duplicate_feature_is_penalised():
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_a_compiled_step_stays_finite_if_the_covariance_of_many_features_is_singular():
     rng = np.random.default_rng(0)
     x = (rng.normal(size=(256, 20)) @ rng.normal(size=(20, 32))).astype("float32")

@@ -104,6 +104,7 @@ def test_batch_normalization_gets_the_statistics_of_the_data():
 
 
 @pytest.mark.usefixtures("run_eagerly")
+@pytest.mark.slow
 def test_training_does_not_depend_on_test_images(views):
     views = views[views.lighting < 2]
     training_rows, test_rows = split_rows(np.arange(len(views)), TRAINING_FRACTION, seed=0)
