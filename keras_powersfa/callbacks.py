@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_powersfa.batches.reading import read_calibration_data
+from keras_powersfa.batches.reading import CalibrationData
 from keras_powersfa.calibration.exact import calibrate_on_data
 
 
@@ -45,7 +45,7 @@ class Calibrate(keras.callbacks.Callback):
         steps: int | None = None,
     ) -> None:
         super().__init__()
-        self._data = read_calibration_data(batches, time_axis, batch_size, steps)
+        self._data = CalibrationData(batches, time_axis, batch_size, steps)
         self.batches = batches
         self.delta_values: np.ndarray | None = None
         self._is_stale = False
@@ -61,32 +61,28 @@ class Calibrate(keras.callbacks.Callback):
             if isinstance(callback, keras.callbacks.SwapEMAWeights):
                 events = ["on_test_begin", "on_test_end"]
                 events += ["on_epoch_end"] if callback.swap_on_epoch else []
-                handlers = dict.fromkeys(events, self._force_calibration)
+                handlers = dict.fromkeys(events, self._calibrate_model)
                 result.append(keras.callbacks.LambdaCallback(**handlers))
         return result
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._is_stale = True
         if batch + 1 >= (self.params["steps"] or np.inf):
-            self._calibrate_if_stale()
+            self._calibrate_model()
 
     def on_test_begin(self, logs: Any = None) -> None:
-        self._calibrate_if_stale()
+        if self._is_stale:
+            self._calibrate_model()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         # Needed only where the number of steps is unknown, or the epoch ended early.
-        self._calibrate_if_stale()
+        self.on_test_begin()
 
     def on_train_end(self, logs: Any = None) -> None:
         # An optimizer with `use_ema`, or early stopping, may have replaced the weights.
-        self._force_calibration()
+        self._calibrate_model()
 
-    def _force_calibration(self, *_: Any) -> None:
-        self._is_stale = True
-        self._calibrate_if_stale()
-
-    def _calibrate_if_stale(self) -> None:
-        if self._is_stale:
-            # Reading `self.model` makes JAX write the current weights back to the model.
-            self.delta_values = calibrate_on_data(self.model, self._data, is_final=False)
-            self._is_stale = False
+    def _calibrate_model(self, *_: Any) -> None:
+        # Reading `self.model` makes JAX write the current weights back to the model.
+        self.delta_values = calibrate_on_data(self.model, self._data, is_final=False)
+        self._is_stale = False

@@ -210,7 +210,7 @@ def test_a_fault_in_a_segment_shorter_than_the_window_raises_an_alarm():
     ("options", "x", "message"),
     [
         ({"n_slow": 9}, TRAIN, "n_slow=9 exceeds the 8"),
-        ({"false_alarm_rate": 0}, TRAIN, "above 0"),
+        ({"false_alarm_rate": 0}, TRAIN, r"in \(0, 1\)"),
         ({"estimator": PCA()}, TRAIN, "Received a PCA"),
         ({"estimator": LinearSFA(window=2), "window": 3}, TRAIN, "only one"),
         ({"window": 3}, TRAIN[:30], "too short"),

@@ -8,8 +8,9 @@ import numpy as np
 
 from keras_powersfa._base.transformer import SlowTransformer
 from keras_powersfa._data.caller_warnings import warn
-from keras_powersfa._data.series.dataset import Series, make_windows
+from keras_powersfa._data.series.dataset import Series
 from keras_powersfa._data.series.recordings import Recordings
+from keras_powersfa._data.series.windows import Windows
 from keras_powersfa._data.time.segmentation import Segmentation, find_segments
 
 
@@ -46,7 +47,7 @@ class SeriesTransformer(SlowTransformer):
         recordings, window = super().read_inputs(X), self._fitted_window
         if window == 1:
             return recordings
-        return make_windows(
+        return Windows(
             recordings, window, self._segment_inputs(X, recordings, times, groups, window)
         )
 
@@ -66,7 +67,7 @@ class SeriesTransformer(SlowTransformer):
             )
         # In online use, the caller has assembled the rows.
         if np.diff(recordings.starts).max() > online_row_count:
-            self._require_metadata(segmentation, recordings.is_list)
+            self._check_metadata(segmentation, recordings.is_list, is_required=True)
         return segmentation
 
     @property
@@ -79,43 +80,32 @@ class SeriesTransformer(SlowTransformer):
         arguments = {"times": times, "groups": groups}
         self._expected_metadata = {
             name: has_effect
-            for name, has_effect in series.metadata_effects.items()
+            for name, has_effect in series.segmentation.metadata_effects.items()
             if has_effect or arguments[name] is not None
         }
         self._is_fitted_on_list = series.recordings.is_list
 
-    def _find_missing_metadata(self, received: Mapping[str, bool], is_list: bool) -> list[str]:
-        # A list of recordings is equivalent to the groups of a single table.
-        has_groups = is_list and not self._is_fitted_on_list
-        return [
-            name
-            for name in self._expected_metadata
-            if name not in received and not (name == "groups" and has_groups)
-        ]
+    def _check_metadata(self, segmentation: Segmentation, is_list: bool, is_required: bool) -> None:
+        """Report missing metadata: by a warning if it had an effect in `fit` or `is_required`.
 
-    def _require_metadata(self, segmentation: Segmentation, is_list: bool) -> None:
-        """Raise if missing metadata had an effect in `fit`, and warn if it had none."""
-        for name in self._find_missing_metadata(segmentation.metadata_effects, is_list):
+        If both hold, raise an error.
+        """
+        # A list of recordings is equivalent to the groups of a single table.
+        implied = {"groups"} if is_list and not self._is_fitted_on_list else set()
+        for name in sorted(
+            self._expected_metadata.keys() - segmentation.metadata_effects - implied
+        ):
             message = (
                 f"{type(self).__name__} was fitted with `{name}`, from that argument or an index, "
-                f"but this input has none, so windows could join unrelated rows. Pass `{name}=`; "
+                f"but this input has none, so unrelated rows could be joined. Pass `{name}=`; "
                 "for a single segment, `times=numpy.arange(len(x))` and "
-                "`groups=numpy.zeros(len(x))`. In a Pipeline, keep them in a pandas index, or "
-                f"enable metadata routing and call `set_fit_request({name}=True)`."
+                "`groups=numpy.zeros(len(x))`. In a Pipeline or cross-validation, keep them in a "
+                f"pandas index, or enable metadata routing and call `set_fit_request({name}=True)`."
             )
-            if self._expected_metadata[name]:
+            if self._expected_metadata[name] and is_required:
                 raise ValueError(message)
-            warn(message)
-
-    def _warn_about_missing_metadata(self, series: Series) -> None:
-        """Warn if `series` is scored without the metadata that segmented the input of `fit`."""
-        for name in self._find_missing_metadata(series.metadata_effects, series.recordings.is_list):
-            if self._expected_metadata[name]:
-                warn(
-                    f"{type(self).__name__} was fitted with `{name}`, but is scored without, so "
-                    f"pairs could join unrelated rows. Pass `{name}=`, or keep them in a pandas "
-                    "index, which cross-validation preserves."
-                )
+            if self._expected_metadata[name] or is_required:
+                warn(message)
 
     def get_metadata_routing(self) -> Any:
         """Return the routing, in which a request of `fit` or `transform` applies to both.

@@ -87,11 +87,6 @@ class SlowTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         return recordings.split_rows(features)
 
     @property
-    def input_columns(self) -> list[Any] | None:
-        """The column labels seen in `fit`. Unlike `feature_names_in_`, they may have any type."""
-        return self._columns
-
-    @property
     def _n_features_out(self) -> int:
         return len(self.delta_values_)
 

@@ -101,6 +101,12 @@ class Moments(RowMoments):
         square, head = (feature_count, feature_count), np.zeros((0, feature_count))
         return cls(0, np.zeros(feature_count), np.zeros(square), 0.0, np.zeros(square), head)
 
+    @classmethod
+    def from_rows(cls, rows: np.ndarray) -> "Moments":
+        moments = cls.empty(rows.shape[-1])
+        moments.add_rows(rows)
+        return moments
+
     @property
     def step_covariance(self) -> np.ndarray:
         return self.step_scatter / self.step_weight
@@ -126,17 +132,14 @@ class Moments(RowMoments):
             head=self.head @ matrix.T,
         )
 
-    def merge(self, other: "Moments") -> None:
-        self._pool_moments(other.count, other.mean, other.scatter)
-        self.step_weight += other.step_weight
-        self.pair_count += other.pair_count
-        self.step_scatter += other.step_scatter
-
 
 def merge_moments(parts: list[Moments]) -> Moments:
     total = deepcopy(parts[0])
     for part in parts[1:]:
-        total.merge(part)
+        total._pool_moments(part.count, part.mean, part.scatter)
+        total.step_weight += part.step_weight
+        total.pair_count += part.pair_count
+        total.step_scatter += part.step_scatter
     return total
 
 

@@ -12,6 +12,8 @@ from keras_powersfa._closed_form.moments import SIGN_ROW_COUNT, Moments
 MAX_DELTA = 4.0
 # Differences of float32 features resolve no smaller Δ.
 MIN_DELTA = 1e-12
+# The relative error of a float32 sum, which accumulates several roundings.
+FLOAT32_ERROR = 1e-6
 # Resolutions are standard deviations of a direction, relative to those of the features.
 # This is the smallest that a float64 covariance distinguishes from zero.
 _RESOLUTION = 2e-7
@@ -28,9 +30,8 @@ _SIGN_THRESHOLD = 0.6
 def get_rounding_error(dtype: np.dtype | str, *, computed: bool) -> float:
     """Return the relative error of values of `dtype` that were `computed`, or else only stored."""
     name = dtype if isinstance(dtype, str) else dtype.name
-    # A float32 sum accumulates several roundings. Half precision is summed in float32 and rounded
-    # once, like stored data.
-    float32_error = 1e-6 if computed else 6e-8
+    # Half precision is summed in float32 and rounded once, like stored data.
+    float32_error = FLOAT32_ERROR if computed else 6e-8
     errors = {"float32": float32_error, "float16": 5e-4, "tensorfloat32": 1e-3, "bfloat16": 4e-3}
     return errors.get(name, 1e-14)
 

@@ -1,5 +1,6 @@
 """The base classes of the baselines: feature computation, sign convention and serialization."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 from keras_powersfa._base.fit_arguments import require_ignorable_y
@@ -25,11 +26,12 @@ def make_input_node(recordings: Recordings, output_count: int) -> SlowNode:
     return SlowNode(output_count, recordings.dtype)
 
 
+@dataclass(eq=False, repr=False)
 class Baseline(SlowTransformer):
     """A network of trained MDP nodes."""
 
     _output_dtype = "float64"
-    n_components: int
+    n_components: int = 2
 
     def _validate_parameters(self) -> None:
         validate_integer("n_components", self.n_components)
@@ -59,13 +61,12 @@ class Baseline(SlowTransformer):
         self.flow_ = mdp.Flow([deserialize_node(node) for node in stored["nodes"]])
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class SeriesBaseline(SeriesTransformer, Baseline):
     """A baseline that learns from the order of rows in time."""
 
-    def __init__(self, n_components: int = 2, *, lag: int | None = None, window: int = 1) -> None:
-        self.n_components = n_components
-        self.lag = lag
-        self.window = window
+    lag: int | None = None
+    window: int = 1
 
     def fit(
         self,

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from keras_powersfa._data.validation import validate_choice
 from keras_powersfa.baselines._nodes import TanhNode, UnitNormNode
 from keras_powersfa.baselines.series import LayerwiseSFA, LinearSFA, QuadraticSFA
 from keras_powersfa.layers import PreciseDense, QuadraticExpansion, Whitening
@@ -47,8 +48,7 @@ def convert_to_keras(
             f"{type(baseline).__name__}."
         )
     check_is_fitted(baseline)
-    if dtype not in ("float32", "float64"):
-        raise ValueError(f'`dtype` must be "float32" or "float64"; received {dtype!r}.')
+    validate_choice("dtype", dtype, ("float32", "float64"))
     if whitening is None:
         whitening = Whitening(dtype=dtype)
     elif not isinstance(whitening, Whitening) or whitening.built or whitening.dtype != dtype:

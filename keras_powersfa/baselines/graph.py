@@ -1,5 +1,6 @@
 """Linear SFA on a weighted graph."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from keras_powersfa.baselines._base import Baseline, make_input_node
 from keras_powersfa.baselines._training import execute_nodes
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class GraphSFA(Baseline):
     """The affine functions that differ least along a graph's edges.
 
@@ -33,9 +35,7 @@ class GraphSFA(Baseline):
         True
     """
 
-    def __init__(self, n_components: int = 2, *, normalize_degrees: bool = False) -> None:
-        self.n_components = n_components
-        self.normalize_degrees = normalize_degrees
+    normalize_degrees: bool = False
 
     def fit(self, X: Any, y: Any = None, adjacency: Any = None) -> Self:
         """Finds the slowest features in closed form.

@@ -1,12 +1,13 @@
 """Hierarchical SFA for images, on MDP's hinet."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_powersfa._data.series.recordings import Recordings
-from keras_powersfa._data.validation import validate_integer
+from keras_powersfa._data.validation import validate_integer, validate_real
 from keras_powersfa.baselines._base import SeriesBaseline
 from keras_powersfa.baselines._mdp import mdp
 from keras_powersfa.baselines._nodes import SlowNode, get_quadratic_width, require_max_width
@@ -29,6 +30,7 @@ class _Tiling(NamedTuple):
         return tuple((side - size) // stride + 1 for side, size, stride in sides)
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class HierarchicalSFA(SeriesBaseline):
     """Layers of quadratic SFA on overlapping receptive fields, trained from the bottom up.
 
@@ -59,22 +61,10 @@ class HierarchicalSFA(SeriesBaseline):
         (2000, 2)
     """
 
-    def __init__(
-        self,
-        n_components: int = 2,
-        *,
-        lag: int | None = None,
-        window: int = 1,
-        fields: Sequence[tuple[int, int]] | None = None,
-        width: int = 32,
-        clip: float | None = 4.0,
-        max_patches: int | None = 1_000_000,
-    ) -> None:
-        super().__init__(n_components, lag=lag, window=window)
-        self.fields = fields
-        self.width = width
-        self.clip = clip
-        self.max_patches = max_patches
+    fields: Sequence[tuple[int, int]] | None = None
+    width: int = 32
+    clip: float | None = 4.0
+    max_patches: int | None = 1_000_000
 
     def _validate_parameters(self) -> None:
         super()._validate_parameters()
@@ -88,8 +78,8 @@ class HierarchicalSFA(SeriesBaseline):
                 f"n_components={self.n_components} exceeds the rank of the last node's expansion, "
                 f"which is at most {expanded_width} for width={self.width}. Raise `width`."
             )
-        if self.clip is not None and not self.clip > 0:
-            raise ValueError(f"`clip` must be positive or None; received {self.clip!r}.")
+        if self.clip is not None:
+            validate_real("clip", self.clip, "(0, inf]")
         if self.max_patches is not None:
             validate_integer("max_patches", self.max_patches)
         for field in () if self.fields is None else self.fields:

@@ -1,10 +1,11 @@
 """Linear, quadratic and greedy layer-wise SFA."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 from keras_powersfa._data.series.recordings import Recordings
-from keras_powersfa._data.validation import validate_integer
+from keras_powersfa._data.validation import validate_choice, validate_integer
 from keras_powersfa.baselines._base import SeriesBaseline, make_input_node
 from keras_powersfa.baselines._mdp import mdp
 from keras_powersfa.baselines._nodes import (
@@ -72,6 +73,7 @@ class QuadraticSFA(SeriesBaseline):
         trainer.add_layer([mdp.nodes.QuadraticExpansionNode(), SlowNode(self.n_components)])
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class LayerwiseSFA(SeriesBaseline):
     """Linear SFA layers with a nonlinearity between them, each solved before the next.
 
@@ -98,27 +100,13 @@ class LayerwiseSFA(SeriesBaseline):
         True
     """
 
-    def __init__(
-        self,
-        n_components: int = 2,
-        *,
-        lag: int | None = None,
-        window: int = 1,
-        nonlinearity: Literal["quadratic", "tanh"] = "quadratic",
-        widths: Sequence[int] | None = None,
-        unit_norm: bool = False,
-    ) -> None:
-        super().__init__(n_components, lag=lag, window=window)
-        self.nonlinearity = nonlinearity
-        self.widths = widths
-        self.unit_norm = unit_norm
+    nonlinearity: Literal["quadratic", "tanh"] = "quadratic"
+    widths: Sequence[int] | None = None
+    unit_norm: bool = False
 
     def _validate_parameters(self) -> None:
         super()._validate_parameters()
-        if self.nonlinearity not in _APPENDIX_B_WIDTHS:
-            raise ValueError(
-                f'`nonlinearity` must be "quadratic" or "tanh"; received {self.nonlinearity!r}.'
-            )
+        validate_choice("nonlinearity", self.nonlinearity, _APPENDIX_B_WIDTHS)
         if self.unit_norm and self.nonlinearity != "quadratic":
             raise ValueError('`unit_norm` applies to nonlinearity="quadratic" only; omit it.')
         if not hasattr(self._widths, "__len__") or len(self._widths) == 0:

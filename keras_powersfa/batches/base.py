@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_powersfa._backend.replicas import get_data_shard_count, get_process_group
 from keras_powersfa._closed_form.moments import Chunks, Moments
-from keras_powersfa._data.chunking import get_chunk_size, sample_indices
+from keras_powersfa._data.chunking import get_chunk_size
 from keras_powersfa._data.io.tensors import convert_to_numpy
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
@@ -81,18 +81,14 @@ class RunBatches(keras.utils.PyDataset):
     ) -> None:
         super().__init__(**kwargs)
         self.recordings, self.pairs = recordings, pairs
-        ring_size = recordings.row_count if pairs is None else pairs.row_count
+        self._ring_size = ring_size = (pairs or recordings).row_count
         self.transform, self.augment, self._reader = transform, augment, reader
-        self.batch_size = validate_integer("batch_size", batch_size, 2)
+        max_size = MAX_BATCH_SIZE if ring_size > MAX_BATCH_SIZE else math.inf
+        self.batch_size = validate_integer("batch_size", batch_size, 2, max_size)
         self.run_length = min(validate_integer("run_length", run_length, 2), self.batch_size)
-        if min(self.batch_size, ring_size) > MAX_BATCH_SIZE:
-            raise ValueError(
-                f"`batch_size` must be at most {MAX_BATCH_SIZE}. Received: {batch_size=}"
-            )
         # Use Python's `random`, which `keras.utils.set_random_seed` is documented to seed.
         self.seed = random.getrandbits(32) if seed is None else validate_integer("seed", seed, 0)
         self.epoch = 0
-        self._ring_size = ring_size
         self._require_seeded_augment()
         processes = get_process_group()
         self._rank, self._process_count = processes.rank, processes.size
@@ -175,8 +171,7 @@ class RunBatches(keras.utils.PyDataset):
 
     def draw_rows(self, count: int) -> np.ndarray:
         """Return up to `count` row indices, the same in each call; in a series, of paired rows."""
-        ring_indices = sample_indices(self._ring_size, count)
-        return ring_indices if self.pairs is None else self.pairs.get_rows(ring_indices)
+        return self.recordings.sample_row_indices(self.pairs, count)
 
     def get_chunk_size(self) -> int:
         """Return the number of rows in a chunk of `iter_chunks`."""

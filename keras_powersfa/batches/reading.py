@@ -50,6 +50,21 @@ class CalibrationData:
     _adapter: Any = None
     _pass_count: int = 0
 
+    def __post_init__(self) -> None:
+        if validate_time_axis(self.time_axis) is None or isinstance(self.data, RunBatches):
+            require_sampler(self.data)
+        for name, value in {"batch_size": self.batch_size, "steps": self.steps}.items():
+            if value is not None and validate_integer(name, value) and self.time_axis is None:
+                raise ValueError(
+                    "`batch_size` and `steps` apply only with `time_axis=1`; a sampler is read "
+                    f"whole. Received: {name}={value}"
+                )
+        if self.steps is None and _is_infinite(self.data):
+            raise ValueError(
+                f"The {type(self.data).__name__} is infinite. Pass `steps`, the number of its "
+                "batches to calibrate on."
+            )
+
     def read_sample(self, model: keras.Model, width: int) -> tuple[list[Batch], int]:
         """Return batches that sample `width` features, and the size of a batch in a full pass."""
         if isinstance(data := self.data, RunBatches):
@@ -111,27 +126,6 @@ class CalibrationData:
         if isinstance(self.data, RunBatches):  # Its windows are the clips.
             return (Batch(x) for _, x in self.data.iter_chunks())
         return (Batch(x, weights) for x, _, weights in private.iter_numpy_batches(self._adapter))
-
-
-def read_calibration_data(
-    data: Any, time_axis: int | None, batch_size: int | None, steps: int | None
-) -> CalibrationData:
-    time_axis = validate_time_axis(time_axis)
-    if time_axis is None or isinstance(data, RunBatches):
-        require_sampler(data)
-    if time_axis is None and (batch_size is not None or steps is not None):
-        raise ValueError(
-            "`batch_size` and `steps` apply only with `time_axis=1`; a sampler is read whole. "
-            f"Received: {batch_size=}, {steps=}"
-        )
-    batch_size = None if batch_size is None else validate_integer("batch_size", batch_size)
-    steps = None if steps is None else validate_integer("steps", steps)
-    if steps is None and _is_infinite(data):
-        raise ValueError(
-            f"The {type(data).__name__} is infinite. Pass `steps`, the number of its batches to "
-            "calibrate on."
-        )
-    return CalibrationData(data, time_axis, batch_size, steps)
 
 
 def sample_training_data(data: Any, adapter: Any, width: int) -> list[Batch]:

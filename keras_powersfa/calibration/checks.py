@@ -101,7 +101,7 @@ def _require_variance(layer: Whitening, rows: np.ndarray, sample_count: int) -> 
 
     The stored statistics lag behind that, but catch up if the learning rate decays.
     """
-    moments, matrix, width = _compute_moments(rows), layer.matrix.numpy(), rows.shape[1]
+    moments, matrix, width = Moments.from_rows(rows), layer.matrix.numpy(), rows.shape[1]
     variance = np.linalg.eigvalsh(matrix @ moments.covariance @ matrix.T)[0]
     sampling_factor = max(1 - np.sqrt(width / sample_count), 0) ** 2  # Marchenko-Pastur's bound.
     rank = len(compute_whitening_matrix(moments, _GAMMA_RESOLUTION))
@@ -182,7 +182,7 @@ def _require_separate_steps(
     noise = [probe.capture_activation(layer, _shuffle_steps(x, rng)) for x, _ in sample]
     noise_clips = _join_clips(noise, [batch.weights for batch in sample])
     rows, noise_rows = _center_batches(clips), _center_batches(noise_clips)
-    moments = _compute_moments(rows[clips.mask])
+    moments = Moments.from_rows(rows[clips.mask])
     matrix = compute_whitening_matrix(moments, _RESOLUTION)
     steps = np.diff(rows, axis=1)[clips.pair_weights > 0] @ matrix.T
     features = noise_rows @ matrix.T @ np.linalg.eigh(steps.T @ steps)[1]
@@ -247,12 +247,6 @@ def _is_explained_by_groups(rows: np.ndarray, groups: np.ndarray, sample_count: 
     return fractions.max(initial=0) > _MAX_FRACTION + chance_fraction
 
 
-def _compute_moments(rows: np.ndarray) -> Moments:
-    moments = Moments.empty(rows.shape[1])
-    moments.add_rows(rows)
-    return moments
-
-
 def _whiten_rows(rows: np.ndarray) -> np.ndarray:
-    moments = _compute_moments(rows)
+    moments = Moments.from_rows(rows)
     return (rows - moments.mean) @ compute_whitening_matrix(moments, _RESOLUTION).T

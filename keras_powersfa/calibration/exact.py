@@ -19,7 +19,7 @@ from keras_powersfa._closed_form.slowness import (
     solve_linear_sfa,
 )
 from keras_powersfa._data.caller_warnings import warn
-from keras_powersfa.batches.reading import Batch, CalibrationData, read_calibration_data
+from keras_powersfa.batches.reading import Batch, CalibrationData
 from keras_powersfa.calibration.checks import check_model
 from keras_powersfa.calibration.probe import Probe, SignReference, find_whitening_layers
 from keras_powersfa.layers import PreciseDense, Whitening
@@ -76,7 +76,7 @@ def calibrate(
         >>> calibrate(keras.Sequential([Whitening()]), transitions, time_axis=1).round(2)
         array([0.01, 0.92])
     """
-    return calibrate_on_data(model, read_calibration_data(batches, time_axis, batch_size, steps))
+    return calibrate_on_data(model, CalibrationData(batches, time_axis, batch_size, steps))
 
 
 def calibrate_on_data(model: keras.Model, data: CalibrationData, is_final: bool = True) -> Any:

@@ -8,7 +8,8 @@ import numpy as np
 from keras_powersfa._backend import private
 from keras_powersfa._backend.threads import limit_blas_threads
 from keras_powersfa._closed_form.slowness import solve_regularized_sfa
-from keras_powersfa.batches.reading import read_calibration_data
+from keras_powersfa._data.validation import validate_real
+from keras_powersfa.batches.reading import CalibrationData
 from keras_powersfa.calibration import exact
 from keras_powersfa.calibration.probe import Probe, are_close, find_whitening_layers
 from keras_powersfa.layers import PreciseDense, Whitening
@@ -55,9 +56,8 @@ def solve_readout(
         >>> solve_readout(model, SeriesBatches(x)).round(2)
         array([0.01])
     """
-    data = read_calibration_data(batches, time_axis, batch_size, steps)
-    if not 0 <= floor <= 1:
-        raise ValueError(f"`floor` must be from 0 to 1. Received: {floor=}")
+    data = CalibrationData(batches, time_axis, batch_size, steps)
+    validate_real("floor", floor, "[0, 1]")
     probe, _, x = exact.prepare_probe(model, data)
     widths = {layer.mean.shape[0] for layer in find_whitening_layers(model)}
     candidates = [w for w in private.get_nested_layers(model) if _is_candidate(w, widths)]

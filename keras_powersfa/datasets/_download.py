@@ -31,13 +31,9 @@ def validate_indices(name: str, indices: Iterable[int] | None, count: int) -> li
     if indices is None:
         return list(range(count))
     values = list(indices) if isinstance(indices, Iterable) else []
-    distinct = sorted({validate_integer(f"{name}[{i}]", v, 0) for i, v in enumerate(values)})
-    if not distinct or distinct[-1] >= count:
-        raise ValueError(
-            f"`{name}` must be a nonempty list of integers from 0 to {count - 1}; "
-            f"received {indices!r}."
-        )
-    return distinct
+    if not values:
+        raise ValueError(f"`{name}` must be a nonempty list of integers. Received: {indices!r}")
+    return sorted({validate_integer(f"{name}[{i}]", v, 0, count - 1) for i, v in enumerate(values)})
 
 
 def download_files(

@@ -85,7 +85,7 @@ def render_views(
         >>> render_views([0, 90, 180], size=32).shape
         (3, 32, 32, 1)
     """
-    _validate_size(size)
+    validate_integer("size", size, MIN_SIZE, MAX_SIZE)
     views = np.broadcast_arrays(azimuth, elevation, lighting)
     _validate_view(*views)
     oversampling = _choose_oversampling(size)
@@ -130,7 +130,7 @@ class AnvilCamera:
         background: ArrayLike | None = None,
         half_degrees: bool = False,
     ) -> None:
-        _validate_size(size)
+        validate_integer("size", size, MIN_SIZE, MAX_SIZE)
         _validate_view(0, elevation, lighting)
         self.size, self.elevation, self.lighting = size, elevation, lighting
         self._background = None if background is None else _validate_background(background, size)
@@ -184,11 +184,6 @@ def _validate_background(background: ArrayLike, size: int) -> NDArray[np.uint8]:
             f"Received shape {values.shape}."
         )
     return values.round().astype(np.uint8)[..., None]
-
-
-def _validate_size(size: int) -> None:
-    if validate_integer("size", size, minimum=MIN_SIZE) > MAX_SIZE:
-        raise ValueError(f"`size` must be at most {MAX_SIZE}. Received: size={size}")
 
 
 def _validate_view(azimuth: ArrayLike, elevation: ArrayLike, lighting: ArrayLike) -> None:

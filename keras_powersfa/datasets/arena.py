@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import fft
 
-from keras_powersfa._data.validation import validate_integer
+from keras_powersfa._data.validation import validate_integer, validate_real
 from keras_powersfa.datasets._poses import validate_poses
 from keras_powersfa.datasets.known import compute_standing_waves
 
@@ -62,9 +62,8 @@ def random_walk(
         (100, 3)
     """
     validate_integer("n_frames", n_frames)
-    for name, speed in (("position_speed", position_speed), ("heading_speed", heading_speed)):
-        if not 0 <= speed < math.inf:
-            raise ValueError(f"`{name}` must be finite and at least 0. Received: {name}={speed}")
+    validate_real("position_speed", position_speed, "[0, inf)")
+    validate_real("heading_speed", heading_speed, "[0, inf)")
     rng = np.random.default_rng(seed)
     speeds = [position_speed, position_speed, heading_speed]
     path = rng.uniform(size=3) + np.cumsum(rng.normal(0, speeds, (n_frames, 3)), axis=0)
@@ -112,8 +111,8 @@ def render_frames(poses: ArrayLike, width: int = 64) -> NDArray[np.uint8]:
         (5, 120, 240, 3)
     """
     poses = validate_poses(poses)
-    if validate_integer("width", width, MIN_WIDTH) > MAX_WIDTH or width % 2:
-        raise ValueError(f"`width` must be even and at most {MAX_WIDTH}. Received: width={width}")
+    if validate_integer("width", width, MIN_WIDTH, MAX_WIDTH) % 2:
+        raise ValueError(f"`width` must be even. Received: {width=}")
     frames = np.empty((len(poses), width // 2, width, 3), np.uint8)
     chunk_size = math.ceil(_PIXELS_PER_CHUNK / (width * width // 2))
     for start in range(0, len(poses), chunk_size):

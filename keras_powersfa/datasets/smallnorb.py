@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from keras_powersfa._data.caller_warnings import warn
+from keras_powersfa._data.validation import validate_choice, validate_integer
 from keras_powersfa.datasets._download import download_files, read_checksums, resolve_directory
 from keras_powersfa.datasets.views import Views
 
@@ -61,8 +62,7 @@ def load_smallnorb(
         >>> load_smallnorb(category="car").images.shape  # doctest: +SKIP
         (972, 96, 96)
     """
-    if category not in CATEGORIES:
-        raise ValueError(f"`category` must be one of {CATEGORIES}; received {category!r}.")
+    validate_choice("category", category, CATEGORIES)
     prefix = _get_filename_prefix(instance)
     source = download_smallnorb(instance=instance) if folder is None else folder
     directory = resolve_directory(source)
@@ -110,9 +110,8 @@ def download_smallnorb(
 
 
 def _get_filename_prefix(instance: int) -> str:
-    if instance not in range(10):
-        raise ValueError(f"`instance` must be an integer from 0 to 9; received {instance!r}.")
-    return _TESTING if instance in _TESTING_INSTANCES else _TRAINING
+    is_testing = validate_integer("instance", instance, 0, 9) in _TESTING_INSTANCES
+    return _TESTING if is_testing else _TRAINING
 
 
 def _find_file(directory: Path, name: str) -> Path:

@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from keras_powersfa._data.validation import validate_integer, validate_real
+
 _ROWS_PER_CHUNK = 8192
 
 
@@ -43,10 +45,8 @@ def trigonometric_series(
         (200, 10)
     """
     for name, size in {"n_steps": n_steps, "degree": degree, "dimension": dimension}.items():
-        if size < 1:
-            raise ValueError(f"`{name}` must be at least 1; received {size}.")
-    if not noise_std >= 0:
-        raise ValueError(f"`noise_std` must be 0 or more; received {noise_std}.")
+        validate_integer(name, size)
+    validate_real("noise_std", noise_std, "[0, inf)")
     alpha, beta = np.random.default_rng([0, seed]).standard_normal((2, degree, dimension))
     beta *= include_sines
     noise_rng = np.random.default_rng([1, seed, noise_seed])

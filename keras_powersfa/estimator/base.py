@@ -1,6 +1,7 @@
 """The base class of `PowerSFA` and `GraphPowerSFA`."""
 
 import math
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import keras
@@ -15,7 +16,7 @@ from keras_powersfa._closed_form.moments import Chunks
 from keras_powersfa._data.chunking import get_inference_chunk_size
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
-from keras_powersfa._data.validation import validate_integer
+from keras_powersfa._data.validation import validate_choice, validate_integer, validate_real
 from keras_powersfa.estimator.diagnostics import warn_about_outliers
 from keras_powersfa.estimator.models import export
 from keras_powersfa.estimator.preprocessing.bounds import Bounds
@@ -26,28 +27,30 @@ from keras_powersfa.estimator.settings import Settings
 MAX_COLUMNS = 1 << 18
 
 
+@dataclass(eq=False, repr=False)
 class NetworkTransformer(SlowTransformer):
     """A transformer whose fitted state is a scaling and a Keras model."""
 
     _output_dtype = "float32"
 
-    n_components: int
-    network: keras.Model | str | None
-    random_state: int | np.random.RandomState | None
-    batch_size: int | None
-    learning_rate: float | None
-    max_epochs: int
-    scale: bool
-    outliers: str
-    verbose: bool
+    n_components: int = 2
+    _: KW_ONLY
+    network: keras.Model | str | None = None
+    random_state: int | np.random.RandomState | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    max_epochs: int = 200
+    scale: bool = True
+    outliers: str = "auto"
+    verbose: bool = True
 
     def _validate_parameters(self) -> Settings:
         validate_integer("n_components", self.n_components)
         if self.batch_size is not None:
             validate_integer("batch_size", self.batch_size, 4)
         validate_integer("max_epochs", self.max_epochs)
-        if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
-            raise ValueError(f"`learning_rate` must be positive. Received: {self.learning_rate}")
+        if self.learning_rate is not None:
+            validate_real("learning_rate", self.learning_rate, "(0, inf)")
         if not (
             self.network is None or isinstance(self.network, keras.Model) or self._is_linear_only
         ):
@@ -57,10 +60,7 @@ class NetworkTransformer(SlowTransformer):
             )
         if not self.scale and self.network is None:
             raise ValueError("`scale=False` needs `network`: the default one whitens its input.")
-        if self.outliers not in ("auto", "keep"):
-            raise ValueError(
-                f"`outliers` must be 'auto' or 'keep'. Received: outliers={self.outliers!r}"
-            )
+        validate_choice("outliers", self.outliers, ("auto", "keep"))
         # `check_random_state(None)` would consume NumPy's global generator.
         state = np.random.RandomState() if self.random_state is None else self.random_state
         return Settings(

@@ -8,14 +8,24 @@ from typing import Any, Self
 
 import keras
 import numpy as np
-from sklearn.utils import gen_batches
+from scipy import sparse
 
 from keras_powersfa._backend.inference import Forward, compile_inference
-from keras_powersfa._data.chunking import get_chunk_size, get_inference_chunk_size, sample_indices
+from keras_powersfa._closed_form.moments import (
+    Moments,
+    compute_graph_moments,
+    compute_series_moments,
+)
+from keras_powersfa._data.adjacency import Graph
+from keras_powersfa._data.chunking import (
+    get_chunk_size,
+    get_inference_chunk_size,
+    iter_index_chunks,
+)
 from keras_powersfa._data.series.dataset import Series, add_lag_jitter
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
-from keras_powersfa.batches import SeriesBatches
+from keras_powersfa.batches import GraphBatches, SeriesBatches
 from keras_powersfa.batches.base import RunBatches
 from keras_powersfa.estimator.preprocessing.bounds import apply_bounds
 from keras_powersfa.estimator.preprocessing.scaling import Scaling
@@ -39,6 +49,7 @@ class Dataset(ABC):
 
     Attributes:
         recordings: The rows.
+        pairs: In a series, only the rows that belong to one of these are used.
         scaling: Applied to each row first.
         encoders: Compiled models that are applied in turn after `scaling`.
         encoded_rows: The model inputs of all rows, if they are held in memory.
@@ -46,19 +57,16 @@ class Dataset(ABC):
     """
 
     recordings: Recordings
+    pairs: PairIndex | None = None
     scaling: Scaling | None = None
     encoders: tuple[Forward, ...] = ()
     encoded_rows: np.ndarray | None = None
     chunk_size: int | None = None
 
     @property
-    @abstractmethod
     def row_count(self) -> int:
         """The number of rows that enter the mean and covariance."""
-
-    @abstractmethod
-    def get_row_indices(self, ordinals: np.ndarray) -> np.ndarray:
-        """Map numbers below `row_count` to indices into `recordings`."""
+        return (self.pairs or self.recordings).row_count
 
     @abstractmethod
     def make_batches(self, batch_size: int, **options: Any) -> RunBatches:
@@ -66,7 +74,7 @@ class Dataset(ABC):
 
     def sample_rows(self, count: int) -> np.ndarray:
         """Return up to `count` row indices, sampled with a fixed seed."""
-        return self.get_row_indices(sample_indices(self.row_count, count))
+        return self.recordings.sample_row_indices(self.pairs, count)
 
     def get_chunk_size(self) -> int:
         return self.chunk_size or get_chunk_size(self.recordings.row_size)
@@ -115,29 +123,21 @@ class Dataset(ABC):
 
     def _iter_chunks(self, row_indices: np.ndarray | None) -> Iterator[np.ndarray]:
         size = self.get_chunk_size()
-        if row_indices is not None:
-            return (row_indices[chunk] for chunk in gen_batches(len(row_indices), size))
-        chunks = gen_batches(self.row_count, size)
-        return (self.get_row_indices(np.arange(chunk.start, chunk.stop)) for chunk in chunks)
+        if row_indices is None:
+            return self.recordings.iter_row_indices(self.pairs, size)
+        return (row_indices[chunk] for chunk in iter_index_chunks(len(row_indices), size))
 
 
 @dataclass(frozen=True, kw_only=True)
 class SeriesDataset(Dataset):
-    """A time series. Only rows that belong to one of `pairs` are used."""
+    """A time series."""
 
     pairs: PairIndex
-
-    @property
-    def row_count(self) -> int:
-        return self.pairs.row_count
 
     @property
     def span(self) -> int:
         """The largest distance between the first and the last row that a pair reads."""
         return self.pairs.lag + self.recordings.window + self.recordings.max_lag_jitter - 1
-
-    def get_row_indices(self, ordinals: np.ndarray) -> np.ndarray:
-        return self.pairs.get_rows(ordinals)
 
     def add_lag_jitter(self) -> Self:
         """Vary the lag between windows, so that the phase of a rhythm does not look constant."""
@@ -150,3 +150,30 @@ class SeriesDataset(Dataset):
     def make_batches(self, batch_size: int, **options: Any) -> SeriesBatches:
         series = Series(self.recordings, self.pairs)
         return SeriesBatches(series, batch_size, seed=0, transform=self.preprocess_rows, **options)
+
+    def compute_moments(self) -> Moments:
+        return compute_series_moments(self.iter_inputs(), self.pairs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphDataset(Dataset):
+    """The nodes of a weighted graph.
+
+    Attributes:
+        node_weights: A result of `compute_node_weights`.
+    """
+
+    adjacency: sparse.csr_array
+    node_weights: np.ndarray | None = None
+
+    def make_batches(self, batch_size: int, **options: Any) -> GraphBatches:
+        # The scale of the weights does not matter, but float32 could overflow.
+        graph = Graph(self.recordings, self.adjacency / self.adjacency.data.max())
+        options["normalize_degrees"] = self.node_weights is not None
+        return GraphBatches(
+            graph, None, batch_size, seed=0, transform=self.preprocess_rows, **options
+        )
+
+    def compute_moments(self) -> Moments:
+        outputs = np.concatenate(list(self.iter_inputs()), dtype=np.float64)
+        return compute_graph_moments(outputs, self.adjacency, self.node_weights)

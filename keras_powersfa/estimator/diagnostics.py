@@ -3,17 +3,13 @@
 import math
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 
 from keras_powersfa._data.caller_warnings import warn
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
-from keras_powersfa.estimator.datasets import SeriesDataset
-from keras_powersfa.estimator.pipeline import FitResult, SeriesSettings
+from keras_powersfa.estimator.pipeline import SeriesFit
 from keras_powersfa.estimator.preprocessing.bounds import Bounds
 from keras_powersfa.estimator.selection.readout import Validation
-from keras_powersfa.estimator.settings import Settings
-from keras_powersfa.estimator.training.schedule import TrainingResult
 
 # With fewer rows per independent column, white noise has directions with Δ below 1.
 _MIN_ROWS_PER_COLUMN = 4
@@ -47,31 +43,23 @@ def warn_about_outliers(
         )
 
 
-def warn_if_unconverged(training: TrainingResult | None, settings: Settings) -> None:
-    if training is not None and not training.has_converged:
-        message = f"Slowness was still improving after max_epochs={settings.max_epochs}."
-        warn(message, ConvergenceWarning)
-
-
-def warn_about_fit(
-    result: FitResult, dataset: SeriesDataset, settings: Settings, options: SeriesSettings
-) -> None:
-    recordings, pairs, rank = dataset.recordings, dataset.pairs, result.linear_rank
-    if result.features.validation is None and _MIN_ROWS_PER_COLUMN * rank > pairs.row_count:
+def warn_about_fit(fit: SeriesFit) -> None:
+    recordings, pairs, rank = fit.dataset.recordings, fit.dataset.pairs, fit.linear.rank
+    validation = fit.features.validation
+    if validation is None and _MIN_ROWS_PER_COLUMN * rank > pairs.row_count:
         warn(
             f"With {pairs.row_count} rows for {rank} independent columns, even noise has slow "
             "directions, and the features will not generalise. Check that time is the first "
             "axis; then use more rows, or reduce the data with PCA."
         )
-    if result.training is None and not options.is_linear_only:
+    if fit.history is None and not fit.settings.is_linear_only:
         warn(
             f"The series is too short to train a network on: with {pairs.pair_count} pairs at "
             f"lag={pairs.lag}, too few can be held out, so the features are linear. Use more "
             "data; lower `lag`, `window`, `n_components` or `n_splits`; or raise "
             "`validation_fraction`."
         )
-    warn_if_unconverged(result.training, settings)
-    if not _has_temporal_order(result, pairs.pair_count, recordings.window):
+    if not _has_temporal_order(fit, pairs.pair_count, recordings.window):
         may_be_trials = len(recordings.row_shape) == 2 and recordings.window == 1
         warn(
             "The rows show no order in time: no feature is slower than shuffled rows would allow "
@@ -79,11 +67,9 @@ def warn_about_fit(
             "shuffled (as `train_test_split` does), or lower `lag`."
             + (" If the data is (trials, time, channels), pass `list(x)`." if may_be_trials else "")
         )
-    elif result.features.validation is not None:
+    elif validation is not None:
         _warn_about_overfitting(
-            result.features.deltas,
-            result.features.validation,
-            result.features.validation.pair_count / pairs.pair_count,
+            fit.features.deltas, validation, validation.pair_count / pairs.pair_count
         )
 
 
@@ -101,13 +87,13 @@ def _warn_about_overfitting(deltas: np.ndarray, validation: Validation, coverage
         )
 
 
-def _has_temporal_order(result: FitResult, pair_count: int, window: int) -> bool:
-    if (validation := result.features.validation) is not None:
-        threshold = _get_chance_level(len(result.features.deltas), validation.pair_count / window)
+def _has_temporal_order(fit: SeriesFit, pair_count: int, window: int) -> bool:
+    if (validation := fit.features.validation) is not None:
+        threshold = _get_chance_level(len(fit.features.deltas), validation.pair_count / window)
         if 1 - validation.deltas.min() / 2 >= min(threshold, _SIGNIFICANT_AUTOCORRELATION):
             return True
-    threshold = _get_chance_level(result.linear_rank, pair_count / window)
-    return 1 - result.linear_deltas.min(initial=2) / 2 >= threshold
+    threshold = _get_chance_level(fit.linear.rank, pair_count / window)
+    return 1 - fit.linear_deltas.min(initial=2) / 2 >= threshold
 
 
 def _get_chance_level(direction_count: int, pair_count: float) -> float:

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from keras_powersfa._closed_form.moments import Moments, compute_series_moments, merge_moments
+from keras_powersfa._closed_form.moments import merge_moments
 from keras_powersfa._closed_form.slowness import compute_feature_deltas
-from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa.estimator.branches import Branch, HeldOutPart
 from keras_powersfa.estimator.datasets import SeriesDataset
 from keras_powersfa.estimator.linear import LinearSolver
@@ -17,12 +16,11 @@ from keras_powersfa.estimator.models.blocks import build_linear_model
 from keras_powersfa.estimator.models.config import ModelConfig
 from keras_powersfa.estimator.models.network import Network, encode_dataset
 from keras_powersfa.estimator.models.products import build_product_model
-from keras_powersfa.estimator.models.window import WindowNetwork
 from keras_powersfa.estimator.selection.folds import Fold
 from keras_powersfa.estimator.selection.gain import has_gain, measure_gain
 from keras_powersfa.estimator.selection.readout import MemberStatistics, Readout, select_readout
 from keras_powersfa.estimator.settings import Settings
-from keras_powersfa.estimator.training.schedule import TrainingResult
+from keras_powersfa.estimator.training.schedule import History
 from keras_powersfa.estimator.training.trainer import train_networks
 
 # Each round of products can double the order of the harmonics. It must lower the mean held-out
@@ -51,17 +49,16 @@ class Member(NamedTuple):
         return Member(self.fold, units, (*self.models, model))
 
     def compute_statistics(self, readout: np.ndarray, linear_count: int) -> MemberStatistics:
-        def compute_moments(pairs: PairIndex) -> Moments:
-            return compute_series_moments(units.select_pairs(pairs).iter_inputs(), pairs)
-
         units = self.units
         groups = [units.pairs.filter_by_start_index(b, inside=True) for b in self.fold.groups]
         return MemberStatistics(
             trained_readout=readout,
             linear_count=linear_count,
             # Validation rejects a readout that has too few pairs.
-            training=replace(compute_moments(self.fold.training), allows_few_pairs=True),
-            validation=list(map(compute_moments, groups)),
+            training=replace(
+                units.select_pairs(self.fold.training).compute_moments(), allows_few_pairs=True
+            ),
+            validation=[units.select_pairs(pairs).compute_moments() for pairs in groups],
             sample=np.concatenate(list(units.iter_inputs(units.sample_rows(_ALIGNMENT_ROWS)))),
         )
 
@@ -107,10 +104,12 @@ class Ensemble(NamedTuple):
         for _ in range(_MAX_PRODUCT_ROUNDS if count > 1 else 0):
             ensemble = ensemble.reduce_units()
             features, members, statistics = ensemble.readout.features, [], []
-            moments = merge_moments(ensemble.readout.groups).project(features)
+            deltas = compute_feature_deltas(
+                merge_moments(ensemble.readout.groups).project(features)
+            )
             for member in ensemble.members:
                 chunks = member.units.select_pairs(member.fold.training).iter_inputs()
-                model = build_product_model(features, compute_feature_deltas(moments), chunks)
+                model = build_product_model(features, deltas, chunks)
                 members.append(member.append_model(model))
                 outputs = np.eye(features.shape[1], model.output_shape[1])
                 statistics.append(members[-1].compute_statistics(outputs, len(outputs)))
@@ -127,7 +126,7 @@ def fit_ensemble(
     configs: list[ModelConfig],
     linear: LinearSolver | None,
     settings: Settings,
-) -> tuple[Ensemble | None, TrainingResult]:
+) -> tuple[Ensemble | None, History]:
     """Train a network per fold, and return no ensemble unless it improves on `linear`."""
     rng, count = random.Random(settings.seed), settings.candidate_count
     distinct_configs = {id(config): config for config in configs}
@@ -139,7 +138,7 @@ def fit_ensemble(
     members = [Member(f, encoded[id(c)], (c.encoder,)) for f, c in zip(folds, configs, strict=True)]
     trainings = [member.units.select_pairs(member.fold.training) for member in members]
     validations = [member.units.select_pairs(member.fold.validation) for member in members]
-    training = train_networks(networks, configs[0], trainings, validations, settings)
+    history = train_networks(networks, configs[0], trainings, validations, settings)
     members = [
         member.append_model(network.backbone)
         for member, network in zip(members, networks, strict=True)
@@ -156,11 +155,9 @@ def fit_ensemble(
         held_out_count = min(sum(f.validation.pair_count for f in folds), dataset.pairs.pair_count)
         independent_count = held_out_count / dataset.recordings.window
         outputs_per_pair = configs[0].training.output_count / independent_count
-        # The window network learns few functions of one source.
-        is_restricted = isinstance(configs[0].architecture, WindowNetwork)
-        if not has_gain(gain, outputs_per_pair, may_be_harmonics=not is_restricted):
-            return None, training
-    return Ensemble(members, readout), training
+        if not has_gain(gain, outputs_per_pair, may_be_harmonics=not configs[0].is_restricted):
+            return None, history
+    return Ensemble(members, readout), history
 
 
 def _compute_linear_statistics(

@@ -1,10 +1,9 @@
 """The scikit-learn transformer for data with a similarity graph."""
 
 import random
+from dataclasses import dataclass
 from typing import Any, Self
 
-import keras
-import numpy as np
 from scipy import sparse
 
 from keras_powersfa._backend.threads import limit_blas_threads
@@ -21,8 +20,8 @@ from keras_powersfa._data.series.recordings import Recordings
 from keras_powersfa._data.validation import validate_integer
 from keras_powersfa.estimator.base import NetworkTransformer
 from keras_powersfa.estimator.branches import Branch
-from keras_powersfa.estimator.diagnostics import warn_about_outliers, warn_if_unconverged
-from keras_powersfa.estimator.graph_dataset import GraphDataset
+from keras_powersfa.estimator.datasets import GraphDataset
+from keras_powersfa.estimator.diagnostics import warn_about_outliers
 from keras_powersfa.estimator.models.custom import configure_custom_network
 from keras_powersfa.estimator.models.export import build_feature_model
 from keras_powersfa.estimator.models.mlp import configure_graph_mlp
@@ -52,6 +51,7 @@ _MAX_UNTRAINED_NODES = 64
 _READOUT_RIDGE = 1e-5
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class GraphPowerSFA(NetworkTransformer):
     """Embeds data so that similar rows lie close together, and embeds new rows the same way.
 
@@ -88,32 +88,8 @@ class GraphPowerSFA(NetworkTransformer):
         True
     """
 
-    def __init__(
-        self,
-        n_components: int = 2,
-        *,
-        n_neighbors: int = 10,
-        normalize_degrees: bool = True,
-        network: keras.Model | None = None,
-        random_state: int | np.random.RandomState | None = None,
-        batch_size: int | None = None,
-        learning_rate: float | None = None,
-        max_epochs: int = 200,
-        scale: bool = True,
-        outliers: str = "auto",
-        verbose: bool = True,
-    ) -> None:
-        self.n_components = n_components
-        self.n_neighbors = n_neighbors
-        self.normalize_degrees = normalize_degrees
-        self.network = network
-        self.random_state = random_state
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.max_epochs = max_epochs
-        self.scale = scale
-        self.outliers = outliers
-        self.verbose = verbose
+    n_neighbors: int = 10
+    normalize_degrees: bool = True
 
     def fit(self, X: Any, y: Any = None, adjacency: Any = None) -> Self:
         """Learn the embedding.
@@ -125,7 +101,9 @@ class GraphPowerSFA(NetworkTransformer):
         """
         settings, count = self._validate_parameters(), self.n_components
         require_no_graph(y)
-        recordings = self._read_nodes(X)
+        recordings = Recordings(X, ignore="nan")
+        if not recordings.input_row_shape:
+            raise ValueError("Expected a row per node. For one column, pass `X.reshape(-1, 1)`.")
         is_table, is_distance_graph = self._is_table(recordings), adjacency is None
         sparse_rows = read_sparse_rows(X) if is_distance_graph else None
         if is_distance_graph:
@@ -154,35 +132,23 @@ class GraphPowerSFA(NetworkTransformer):
             config = configure_custom_network(dataset, settings, SlownessLoss)
         network = Network(config, random.Random(settings.seed))
         encoded = encode_dataset(dataset, config)
-        training = None
+        losses: list[float] = []
         with limit_blas_threads():
             if self.network is not None or dataset.row_count > _MAX_UNTRAINED_NODES:
-                training = train_networks([network], config, [encoded], [], settings)
+                losses = train_networks([network], config, [encoded], [], settings)["loss"]
             units = encoded.attach_encoder(network.backbone, max_values=0)
             moments = units.compute_moments()
-        ridge = 0.0 if training is None else _READOUT_RIDGE
+        ridge = _READOUT_RIDGE if losses else 0.0
         readout = solve_regularized_sfa(moments, ridge, count, config.linear_count)
         require_rank(len(readout), settings)
         warn_about_outliers(recordings, bounds)
-        warn_if_unconverged(training, settings)
 
         branch = Branch(readout, units, (config.encoder, network.backbone))
         model = build_feature_model(recordings.row_shape, [branch], branch.matrix @ moments.mean)
         self._set_model(model, scaling, recordings)
         self.delta_values_ = compute_feature_deltas(moments.project(readout)).clip(min=0)
-        self.history_ = {"loss": [] if training is None else training.history["loss"]}
+        self.history_ = {"loss": losses}
         return self
-
-    def _read_nodes(self, X: Any) -> Recordings:
-        recordings = Recordings(X, ignore="nan")
-        if not recordings.input_row_shape:
-            raise ValueError("Expected a row per node. For one column, pass `X.reshape(-1, 1)`.")
-        if recordings.row_count <= self.n_components:
-            raise ValueError(
-                f"The number of rows must exceed n_components={self.n_components}. "
-                f"Received {recordings.row_count} sample(s)."
-            )
-        return recordings
 
     def _fit_scaling(
         self, recordings: Recordings, bounds: Bounds | None, is_distance_graph: bool
@@ -210,7 +176,7 @@ class GraphPowerSFA(NetworkTransformer):
         if len(distinct_indices) <= self.n_components:
             raise ValueError(
                 f"The number of distinct rows must exceed n_components={self.n_components}. "
-                f"Received {len(distinct_indices)} among {row_count} rows."
+                f"Received {len(distinct_indices)} among {row_count} sample(s)."
             )
         if len(distinct_indices) < row_count:
             rows = rows[distinct_indices]

@@ -10,6 +10,7 @@ from sklearn.preprocessing import normalize
 from keras_powersfa._closed_form.moments import Moments, compute_series_moments, merge_moments
 from keras_powersfa._closed_form.ridge import LinearSolution, iter_ridge_solutions
 from keras_powersfa._closed_form.slowness import (
+    FLOAT32_ERROR,
     MAX_DELTA,
     MIN_DELTA,
     compute_feature_deltas,
@@ -19,7 +20,7 @@ from keras_powersfa._closed_form.slowness import (
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa.estimator.datasets import SeriesDataset
 from keras_powersfa.estimator.models.blocks import build_linear_model
-from keras_powersfa.estimator.preprocessing.pca import SAMPLE_ROWS, Sample, fit_pca
+from keras_powersfa.estimator.preprocessing.pca import SAMPLE_ROWS, fit_pca
 from keras_powersfa.estimator.preprocessing.scaling import is_image
 
 _RIDGES = (0, 1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 1e3)
@@ -65,9 +66,7 @@ class LinearSolver:
         self._is_folded = not is_truncated and len(self._moments.mean) <= _MAX_FOLDED_DIMENSION
         self._blocks: list[Moments] = []
         if dataset.pairs.pair_count >= _BLOCK_COUNT * _MIN_BLOCK_PAIRS:
-            blocks = _split_blocks(dataset.pairs, dataset.span)
-            if not self._is_folded:
-                blocks = [_get_leading_pairs(dataset), blocks[-1]]
+            blocks = _split_blocks(dataset.pairs, dataset.span, self._is_folded)
             self._blocks = list(map(self._compute_moments, blocks))
             self.ridge = self._select_ridge(count)
 
@@ -131,7 +130,7 @@ class LinearSolver:
     def _compute_moments(self, pairs: PairIndex) -> Moments:
         dataset = self._dataset.select_pairs(pairs)
         if self.is_reduced:
-            return compute_series_moments(dataset.iter_inputs(), pairs)
+            return dataset.compute_moments()
         assert dataset.scaling is not None
         mean, factor = dataset.scaling.mean, dataset.scaling.factor
         # Unlike the scaling, this keeps float64.
@@ -142,7 +141,7 @@ class LinearSolver:
         """Drop the directions within the rounding error, which follows the values' magnitude."""
         recordings, scaling = self._dataset.recordings, self._dataset.scaling
         if self.is_reduced or scaling is None:
-            error = get_rounding_error("float32", computed=True)
+            error = FLOAT32_ERROR
             offset = np.sqrt(np.trace(moments.covariance) + moments.mean @ moments.mean)
         else:
             error = get_rounding_error(recordings.dtype, computed=False)
@@ -165,21 +164,17 @@ def _compute_filter_metric(dataset: SeriesDataset, basis: np.ndarray | None) -> 
     return weighted @ weighted.T
 
 
-def _get_block_limits(pairs: PairIndex, margin: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the starts and stops of blocks, `margin` pairs apart if that leaves half of them."""
+def _split_blocks(pairs: PairIndex, margin: int, is_folded: bool = True) -> list[PairIndex]:
+    """Return blocks that are `margin` pairs apart, if that leaves half of them.
+
+    Unless `is_folded`, all but the last are joined into one.
+    """
     count = min(_BLOCK_COUNT, pairs.pair_count)
     edges = np.arange(count + 1) * pairs.pair_count // count
-    return edges[:-1], np.append(edges[1:-1] - min(margin, edges[1] // 2), edges[-1])
-
-
-def _split_blocks(pairs: PairIndex, margin: int) -> list[PairIndex]:
-    return list(map(pairs.slice_pairs, *_get_block_limits(pairs, margin)))
-
-
-def _get_leading_pairs(dataset: SeriesDataset) -> PairIndex:
-    """Return the pairs before the last block and its margin."""
-    _, stops = _get_block_limits(dataset.pairs, dataset.span)
-    return dataset.pairs.slice_pairs(0, stops[-2])
+    starts, stops = edges[:-1], np.append(edges[1:-1] - min(margin, edges[1] // 2), edges[-1])
+    if not is_folded:
+        starts, stops = starts[[0, -1]], stops[-2:]
+    return list(map(pairs.slice_pairs, starts, stops))
 
 
 def _find_basis(dataset: SeriesDataset, count: int) -> tuple[np.ndarray | None, bool]:
@@ -193,8 +188,7 @@ def _find_basis(dataset: SeriesDataset, count: int) -> tuple[np.ndarray | None, 
         rows = np.concatenate(list(dataset.iter_flat_inputs()))
         return linalg.qr(rows.T, mode="economic", overwrite_a=True)[0].T, False
     # Leading components are slow on the rows that determine them, so omit the validation block.
-    sample = Sample(
-        dataset.select_pairs(_get_leading_pairs(dataset)),
-        row_count=int(np.clip(max_rows, _MIN_SAMPLE_ROWS, SAMPLE_ROWS)),
-    )
-    return normalize(fit_pca(sample, max(_PRINCIPAL_COMPONENT_COUNT, count)).matrix), True
+    training = dataset.select_pairs(_split_blocks(dataset.pairs, dataset.span, is_folded=False)[0])
+    sample_size = int(np.clip(max_rows, _MIN_SAMPLE_ROWS, SAMPLE_ROWS))
+    pca = fit_pca(training, max(_PRINCIPAL_COMPONENT_COUNT, count), row_count=sample_size)
+    return normalize(pca.matrix), True

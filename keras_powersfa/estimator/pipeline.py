@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,19 +11,19 @@ from keras_powersfa.estimator.branches import Branch, HeldOutPart, iter_features
 from keras_powersfa.estimator.datasets import SeriesDataset
 from keras_powersfa.estimator.ensemble import MAX_CACHED_UNITS, fit_ensemble
 from keras_powersfa.estimator.linear import LinearSolver
-from keras_powersfa.estimator.models.blocks import build_state_model
+from keras_powersfa.estimator.models.blocks import build_linear_model
 from keras_powersfa.estimator.models.config import ModelConfig
 from keras_powersfa.estimator.models.custom import configure_custom_network
-from keras_powersfa.estimator.models.mlp import Mlp, configure_narrow_mlp, configure_wide_mlps
+from keras_powersfa.estimator.models.mlp import configure_narrow_mlp, configure_wide_mlps
 from keras_powersfa.estimator.models.network import encode_dataset
 from keras_powersfa.estimator.models.window import configure_window_network
 from keras_powersfa.estimator.preprocessing.scaling import is_image
 from keras_powersfa.estimator.preprocessing.states import MAX_FEATURES, find_states
-from keras_powersfa.estimator.result import Features, Selection, export_features
+from keras_powersfa.estimator.result import Selection, export_features
 from keras_powersfa.estimator.selection.distinct import SAMPLE_ROWS, find_distinct_directions
 from keras_powersfa.estimator.selection.folds import Fold, make_folds
 from keras_powersfa.estimator.settings import Settings, require_rank
-from keras_powersfa.estimator.training.schedule import TrainingResult
+from keras_powersfa.estimator.training.schedule import History
 from keras_powersfa.losses import LogSlownessLoss
 
 _DEFAULT_SPLIT_COUNT = 4
@@ -39,90 +38,76 @@ _MIN_VALIDATION_PAIRS, _VALIDATION_PAIRS_PER_FEATURE = 20, 4
 _CANDIDATE_COUNTS = (16, 48, 128)
 
 
-class SeriesSettings(NamedTuple):
-    """The parameters that only `PowerSFA` has."""
+class SeriesFit:
+    """Selects features on windows with lag jitter, and exports them at the exact lag.
 
-    split_count: int | None
-    validation_fraction: float | None
-    distinct: bool
-    is_linear_only: bool
+    Attributes:
+        features: The selected features.
+        linear_deltas: The Δ-values of the linear candidate, which `linear` solves.
+        history: None if no network was trained.
+    """
 
+    def __init__(self, dataset: SeriesDataset, settings: Settings) -> None:
+        self.dataset, self._jittered = dataset, dataset.add_lag_jitter()
+        self.settings, self._count = settings, settings.component_count
+        self.linear = LinearSolver(self._jittered, self._count)
+        self._is_distinct = settings.distinct and self._count > 1
+        self.history: History | None = None
+        self.features = export_features(
+            dataset, self._select_features(), self._find_states(), settings
+        )
+        is_linear = self.features.components is not None and not self._is_distinct
+        self.linear_deltas = self.features.deltas if is_linear else self._compute_linear_deltas()
 
-class FitResult(NamedTuple):
-    """The selected features. `training` is None if no network was trained."""
-
-    features: Features
-    linear_deltas: np.ndarray
-    linear_rank: int
-    training: TrainingResult | None
-
-
-def fit_series(dataset: SeriesDataset, settings: Settings, options: SeriesSettings) -> FitResult:
-    return _SeriesFit(dataset, settings, options).compute_result()
-
-
-class _SeriesFit:
-    """Selects features on windows with lag jitter, and exports them at the exact lag."""
-
-    def __init__(self, dataset: SeriesDataset, settings: Settings, options: SeriesSettings) -> None:
-        self._dataset, self._jittered = dataset, dataset.add_lag_jitter()
-        self._settings, self._options, self._count = settings, options, settings.component_count
-        self._linear = LinearSolver(self._jittered, self._count)
-        self._is_distinct = options.distinct and self._count > 1
-
-    def compute_result(self) -> FitResult:
-        selection, training = self._select_linear_features(), None
-        if folds := [] if self._options.is_linear_only else self._split_pairs():
-            selection, training = self._select_network_features(folds, selection)
-        elif self._linear.rank < self._count and not self._options.is_linear_only:
+    def _select_features(self) -> Selection:
+        selection = self._select_linear_features()
+        if folds := [] if self.settings.is_linear_only else self._split_pairs():
+            selection = self._select_network_features(folds, selection)
+        elif self.linear.rank < self._count and not self.settings.is_linear_only:
             raise ValueError(
                 f"Too few rows to train {self._count} nonlinear features from "
-                f"{self._dataset.recordings.row_size} feature(s): too few pairs can be held out. "
+                f"{self.dataset.recordings.row_size} feature(s): too few pairs can be held out. "
                 "Use more data, lower `lag` or `n_splits`, raise `validation_fraction`, or request "
-                f"no more components than the rank of the data, {self._linear.rank}."
+                f"no more components than the rank of the data, {self.linear.rank}."
             )
-        require_rank(selection.candidate_count, self._settings)
-        if len(selection.combination) < self._count:
+        distinct_count, candidate_count = selection.combination.shape
+        require_rank(candidate_count, self.settings)
+        if distinct_count < self._count:
             raise ValueError(
-                f"Only {len(selection.combination)} of the {selection.candidate_count} slowest "
-                f"features are distinct, but n_components={self._count}. Lower `n_components`, or "
-                "raise `lag`."
+                f"Only {distinct_count} of the {candidate_count} slowest features are distinct, "
+                f"but n_components={self._count}. Lower `n_components`, or raise `lag`."
             )
-        features = export_features(self._dataset, selection, self._find_states(), self._settings)
-        is_linear = features.components is not None and not self._is_distinct
-        linear_deltas = features.deltas if is_linear else self._compute_linear_deltas()
-        return FitResult(features, linear_deltas, self._linear.rank, training)
+        return selection
 
     def _select_linear_features(self) -> Selection:
-        for count in self._get_candidate_counts(self._linear.rank):
-            matrix = self._linear.solve_sfa(count).matrix
+        for count in self._get_candidate_counts(self.linear.rank):
+            matrix = self.linear.solve_sfa(count).matrix
             combination = self._combine_candidates([Branch(matrix, self._jittered)])
             if len(combination) == self._count:
                 break
 
         def build_held_out_groups() -> Iterator[list[HeldOutPart]]:
-            for solution, pairs in self._linear.iter_held_out_groups(len(matrix), self._dataset):
+            for solution, pairs in self.linear.iter_held_out_groups(len(matrix), self.dataset):
                 # A fold of lower rank has constant features in the remaining positions.
                 padding = np.eye(len(matrix), len(solution.matrix))
-                branch = Branch(padding @ solution.matrix, self._dataset)
+                branch = Branch(padding @ solution.matrix, self.dataset)
                 yield [HeldOutPart(branch, padding @ solution.mean, pairs)]
 
-        branch = Branch(matrix, self._dataset)
+        branch = Branch(matrix, self.dataset)
         return Selection([branch], combination, build_held_out_groups())
 
-    def _select_network_features(
-        self, folds: list[Fold], linear: Selection
-    ) -> tuple[Selection, TrainingResult]:
+    def _select_network_features(self, folds: list[Fold], linear: Selection) -> Selection:
         """Return `linear` if it has enough features, and the networks do not improve on it."""
-        baseline = self._linear if len(linear.combination) == self._count else None
+        baseline = self.linear if len(linear.combination) == self._count else None
         for count in self._get_candidate_counts(_get_max_feature_count(folds)):
-            settings = replace(self._settings, candidate_count=count)
+            settings = replace(self.settings, candidate_count=count)
             configs = self._configure_networks(folds, settings)
-            ensemble, training = fit_ensemble(self._jittered, folds, configs, baseline, settings)
+            ensemble, self.history = fit_ensemble(
+                self._jittered, folds, configs, baseline, settings
+            )
             if ensemble is None:
-                return linear, training
-            # The window network is restricted so that it learns few functions of one source.
-            if isinstance(configs[0].architecture, Mlp) and not self._is_distinct:
+                return linear
+            if not (configs[0].is_custom or configs[0].is_restricted or self._is_distinct):
                 ensemble = ensemble.add_products()
             branches = ensemble.build_branches()
             require_rank(len(branches[0].matrix), settings)
@@ -130,12 +115,12 @@ class _SeriesFit:
                 break
         assert ensemble is not None
         units = [member.units for member in ensemble.members]
-        if self._dataset.recordings.window > 1:  # Remove the jitter. Windows have no encoder.
-            inputs = encode_dataset(self._dataset, configs[0])
+        if self.dataset.recordings.window > 1:  # Remove the jitter. Windows have no encoder.
+            inputs = encode_dataset(self.dataset, configs[0])
             units = [inputs.attach_encoder(b.models[-1], MAX_CACHED_UNITS) for b in branches]
             branches = [replace(b, dataset=u) for b, u in zip(branches, units, strict=True)]
         groups = ensemble.build_held_out_groups(units)
-        return Selection(branches, combination, groups), training
+        return Selection(branches, combination, groups)
 
     def _get_candidate_counts(self, max_count: int) -> list[int]:
         if not self._is_distinct:
@@ -153,7 +138,7 @@ class _SeriesFit:
         return find_distinct_directions(sample, deltas, self._count) @ rotation
 
     def _compute_linear_deltas(self) -> np.ndarray:
-        solution, dataset = self._linear.solve_sfa(self._count), self._dataset
+        solution, dataset = self.linear.solve_sfa(self._count), self.dataset
         if dataset.recordings.window == 1:
             return solution.deltas
         features = iter_features([Branch(solution.matrix, dataset)])
@@ -161,27 +146,27 @@ class _SeriesFit:
 
     @property
     def _has_exact_linear_features(self) -> bool:
-        return self._dataset.recordings.window == 1 and not self._linear.is_reduced
+        return self.dataset.recordings.window == 1 and not self.linear.is_reduced
 
     @property
     def _is_narrow_table(self) -> bool:
         return (
-            self._settings.network is None
-            and not is_image(self._dataset.recordings.row_shape)
+            self.settings.network is None
+            and not is_image(self.dataset.recordings.row_shape)
             and self._has_exact_linear_features
-            and self._linear.rank <= _MAX_NARROW_RANK
+            and self.linear.rank <= _MAX_NARROW_RANK
         )
 
     def _split_pairs(self) -> list[Fold]:
         """Return the folds, or none if the series is too short to validate a network."""
-        dataset, options = self._jittered, self._options
+        dataset, settings = self._jittered, self.settings
         max_pair_count = min(_MAX_FOLDED_PAIRS, _MAX_FOLDED_VALUES / dataset.recordings.row_size)
-        is_small = dataset.pairs.pair_count <= max_pair_count and self._settings.network is None
+        is_small = dataset.pairs.pair_count <= max_pair_count and self.settings.network is None
         default_count = _DEFAULT_SPLIT_COUNT if is_small or self._is_narrow_table else 1
         # A single split loses fewer pairs to the margins of a long lag.
-        for split_count in [options.split_count] if options.split_count else [default_count, 1]:
+        for split_count in [settings.split_count] if settings.split_count else [default_count, 1]:
             folds = make_folds(
-                dataset.pairs, split_count, options.validation_fraction, dataset.span
+                dataset.pairs, split_count, settings.validation_fraction, dataset.span
             )
             if _get_max_feature_count(folds) >= self._count:
                 return folds
@@ -189,7 +174,7 @@ class _SeriesFit:
 
     def _configure_networks(self, folds: list[Fold], settings: Settings) -> list[ModelConfig]:
         """Return a configuration per fold, all with variables of the same shapes."""
-        dataset, linear, count = self._jittered, self._linear, settings.candidate_count
+        dataset, linear, count = self._jittered, self.linear, settings.candidate_count
         if settings.network is not None:
             matrices = [linear.solve_sfa(count, fold.training).matrix for fold in folds]
             units = [np.eye(max(map(len, matrices)), len(matrix)) @ matrix for matrix in matrices]
@@ -202,13 +187,13 @@ class _SeriesFit:
         return configure_wide_mlps(trainings, settings, linear)
 
     def _find_states(self) -> Branch | None:
-        if self._options.is_linear_only or not self._has_exact_linear_features:
+        if self.settings.is_linear_only or not self._has_exact_linear_features:
             return None
-        states = find_states(self._dataset, self._linear.solve_exact_sfa(MAX_FEATURES))
+        states = find_states(self.dataset, self.linear.solve_exact_sfa(MAX_FEATURES))
         if not len(states.matrix):
             return None
-        model = build_state_model(self._dataset.recordings.row_shape, states.matrix, states.bias)
-        return Branch(np.eye(len(states.matrix)), self._dataset.attach_encoder(model), (model,))
+        model = build_linear_model(self.dataset.recordings.row_shape, *states, "sigmoid")
+        return Branch(np.eye(len(states.matrix)), self.dataset.attach_encoder(model), (model,))
 
 
 def _get_max_feature_count(folds: list[Fold]) -> int:

@@ -40,10 +40,6 @@ class Selection(NamedTuple):
     combination: np.ndarray
     held_out_groups: Iterable[list[HeldOutPart]]
 
-    @property
-    def candidate_count(self) -> int:
-        return self.combination.shape[1]
-
 
 class Features(NamedTuple):
     """A model of scaled rows, and the attributes of `PowerSFA` that describe it."""

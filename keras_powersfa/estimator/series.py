@@ -1,9 +1,8 @@
 """The scikit-learn transformer for time series."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import keras
 import numpy as np
 from scipy import sparse
 from sklearn.utils.validation import check_array, check_is_fitted
@@ -12,18 +11,21 @@ from keras_powersfa._backend.threads import limit_blas_threads
 from keras_powersfa._base.fit_arguments import is_graph, require_ignorable_y
 from keras_powersfa._base.series_transformer import SeriesTransformer
 from keras_powersfa._closed_form.moments import Chunks, compute_series_moments
-from keras_powersfa._closed_form.slowness import compute_whitened_deltas, get_rounding_error
+from keras_powersfa._closed_form.slowness import (
+    FLOAT32_ERROR,
+    compute_whitened_deltas,
+)
 from keras_powersfa._data.io.lists import is_list_of_recordings
 from keras_powersfa._data.io.tensors import convert_to_numpy
 from keras_powersfa._data.series.checks import require_no_transitions, warn_about_delayed_columns
 from keras_powersfa._data.series.dataset import Series, get_unwindowed_series, read_series
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
-from keras_powersfa._data.validation import validate_fraction, validate_integer
+from keras_powersfa._data.validation import validate_integer, validate_real
 from keras_powersfa.estimator import diagnostics
 from keras_powersfa.estimator.base import NetworkTransformer
 from keras_powersfa.estimator.datasets import SeriesDataset
-from keras_powersfa.estimator.pipeline import SeriesSettings, fit_series
+from keras_powersfa.estimator.pipeline import SeriesFit
 from keras_powersfa.estimator.preprocessing.bounds import Bounds, apply_bounds
 from keras_powersfa.estimator.preprocessing.outliers import exclude_outliers, make_open_bounds
 from keras_powersfa.estimator.preprocessing.scaling import (
@@ -35,6 +37,7 @@ from keras_powersfa.estimator.preprocessing.scaling import (
 from keras_powersfa.estimator.settings import Settings
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class PowerSFA(SeriesTransformer, NetworkTransformer):
     """Finds the slowest nonlinear features of a time series, with no tuning needed.
 
@@ -109,38 +112,11 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         True
     """
 
-    def __init__(
-        self,
-        n_components: int = 2,
-        *,
-        network: keras.Model | str | None = None,
-        lag: int | None = None,
-        window: int = 1,
-        distinct: bool = False,
-        random_state: int | np.random.RandomState | None = None,
-        batch_size: int | None = None,
-        learning_rate: float | None = None,
-        max_epochs: int = 200,
-        n_splits: int | None = None,
-        validation_fraction: float | None = None,
-        scale: bool = True,
-        outliers: str = "auto",
-        verbose: bool = True,
-    ) -> None:
-        self.n_components = n_components
-        self.network = network
-        self.lag = lag
-        self.window = window
-        self.distinct = distinct
-        self.random_state = random_state
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.max_epochs = max_epochs
-        self.n_splits = n_splits
-        self.validation_fraction = validation_fraction
-        self.scale = scale
-        self.outliers = outliers
-        self.verbose = verbose
+    lag: int | None = None
+    window: int = 1
+    distinct: bool = False
+    n_splits: int | None = None
+    validation_fraction: float | None = None
 
     def fit(
         self,
@@ -175,14 +151,11 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         warn_about_delayed_columns(series)
         scaling = self._fit_scaling(unwindowed.recordings, series.pairs, bounds)
         dataset = SeriesDataset(recordings=series.recordings, pairs=series.pairs, scaling=scaling)
-        options = SeriesSettings(
-            self.n_splits, self.validation_fraction, self.distinct, self._is_linear_only
-        )
         with limit_blas_threads():
-            result = fit_series(dataset, settings, options)
+            fit = SeriesFit(dataset, settings)
         diagnostics.warn_about_outliers(unwindowed.recordings, bounds, unwindowed.pairs)
-        diagnostics.warn_about_fit(result, dataset, settings, options)
-        features = result.features
+        diagnostics.warn_about_fit(fit)
+        features = fit.features
         if features.components is not None and bounds is not None:
             scaling = replace(scaling, bounds=bounds.remove_clipping())
 
@@ -190,18 +163,15 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         self._set_model(features.model, scaling, unwindowed.recordings)
         self._set_expected_metadata(series, times, groups)
         self.delta_values_ = features.deltas
-        self.held_out_delta_values_ = (
-            None if features.validation is None else features.validation.deltas
-        )
+        self.held_out_delta_values_ = features.validation and features.validation.deltas
         self.timescales_, self.periods_ = features.kinetics
-        self.time_step_ = series.time_step
-        self.linear_delta_values_ = result.linear_deltas
+        self.time_step_ = series.segmentation.time_step
+        self.linear_delta_values_ = fit.linear_deltas
         self.is_linear_ = features.components is not None
         self.mean_, self.components_ = features.mean, features.components
         self.patterns_ = features.patterns
         self.glitch_rows_ = outlier_rows
-        untrained: dict[str, list[float]] = {"loss": [], "val_slowness": []}
-        self.history_ = untrained if result.training is None else result.training.history
+        self.history_ = fit.history or {"loss": [], "val_slowness": []}
         return self
 
     def inverse_transform(self, X: Any) -> Any:
@@ -244,13 +214,12 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         )
         recordings, pairs, *_ = get_unwindowed_series(series)
         self._validate_input_schema(recordings)
-        self._warn_about_missing_metadata(series)
+        self._check_metadata(series.segmentation, recordings.is_list, is_required=False)
         diagnostics.warn_about_outliers(recordings, bounds, pairs)
         series, _, _ = self._exclude_outliers(series, bounds)
         features = self._iter_features(series.recordings, series.pairs)
         moments = compute_series_moments(features, series.pairs)
-        rounding_error = get_rounding_error("float32", computed=True)
-        return -float(compute_whitened_deltas(moments, rounding_error).sum())
+        return -float(compute_whitened_deltas(moments, FLOAT32_ERROR).sum())
 
     def read_series(self, X: Any, times: Any, groups: Any, sample_weight: Any) -> Series:
         """Return the rows and pairs that `fit` uses."""
@@ -280,16 +249,15 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
     def _validate_parameters(self) -> Settings:
         if self.n_splits is not None:
             validate_integer("n_splits", self.n_splits)
-        fraction = self.validation_fraction
-        if (
-            fraction is not None
-            and not 0 < validate_fraction("validation_fraction", fraction) <= 0.5
-        ):
-            raise ValueError(
-                "`validation_fraction` must be above 0 and at most 0.5. "
-                f"Received: validation_fraction={self.validation_fraction}"
-            )
-        return super()._validate_parameters()
+        if self.validation_fraction is not None:
+            validate_real("validation_fraction", self.validation_fraction, "(0, 0.5]")
+        return replace(
+            super()._validate_parameters(),
+            split_count=self.n_splits,
+            validation_fraction=self.validation_fraction,
+            distinct=self.distinct,
+            is_linear_only=self._is_linear_only,
+        )
 
     def _exclude_outliers(
         self, series: Series, fitted_bounds: Bounds | None = None

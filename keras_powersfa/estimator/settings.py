@@ -1,4 +1,4 @@
-"""The validated parameters that both estimators share."""
+"""The validated parameters of the estimators."""
 
 from dataclasses import dataclass
 
@@ -23,6 +23,11 @@ class Settings:
     max_epochs: int
     verbose: bool
     seed: int
+    # The parameters that only `PowerSFA` has.
+    split_count: int | None = None
+    validation_fraction: float | None = None
+    distinct: bool = False
+    is_linear_only: bool = False
 
 
 def require_rank(rank: int, settings: Settings) -> None:

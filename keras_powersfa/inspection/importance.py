@@ -122,7 +122,7 @@ def input_importance(
     if not totals.any(axis=1).all():
         raise ValueError("A feature does not vary on the rows of `X`. Pass more of the data.")
     result = (totals / totals.sum(axis=1, keepdims=True)).view(InputImportance)
-    result.columns = recordings.columns or estimator.input_columns or list(range(width))
+    result.columns = recordings.columns or estimator._columns or list(range(width))
     return result
 
 

@@ -135,7 +135,8 @@ def implied_timescales(
     series_arguments = {"times": times, "groups": groups, "sample_weight": sample_weight}
     # Reject a lag that is too long before any fit.
     window = getattr(estimator, "window", 1)
-    read_series(X, max(lag_list), **series_arguments, window=window, ignore="nan")
+    series = read_series(X, max(lag_list), **series_arguments, window=window, ignore="nan")
+    time_step, unit = series.segmentation.time_step, series.segmentation.time_unit
     results: dict[int, np.ndarray] = {}
     oscillating_fits = list[Any]()
     for lag in sorted(set(lag_list)):
@@ -146,11 +147,9 @@ def implied_timescales(
             best = np.argmax([np.exp(-2 * lag / table[0]).sum() for table in tables])
         timescales, *_, periods = table = tables[best]
         oscillating_fits = [fits[best]] if np.isfinite(periods).any() else []
-        results[lag] = series.time_step * table[:, np.argsort(-timescales, kind="stable")]
+        results[lag] = time_step * table[:, np.argsort(-timescales, kind="stable")]
     timescales, low, high, periods = np.stack([results[lag] for lag in lag_list], axis=1)
-    return ImpliedTimescales(
-        np.array(lag_list), timescales, low, high, series.time_step, series.time_unit, periods
-    )
+    return ImpliedTimescales(np.array(lag_list), timescales, low, high, time_step, unit, periods)
 
 
 def _estimate_at_lag(fitted: Any, series: Series) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any, Self
@@ -16,11 +17,11 @@ from keras_powersfa._base.transformer import SlowTransformer
 from keras_powersfa._closed_form.moments import compute_series_moments
 from keras_powersfa._data.caller_warnings import warn
 from keras_powersfa._data.chunking import get_chunk_size
-from keras_powersfa._data.series.dataset import Series, make_windows
+from keras_powersfa._data.series.dataset import Series, make_series
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
-from keras_powersfa._data.time.segmentation import Segmentation, find_segments
-from keras_powersfa._data.validation import validate_fraction, validate_integer
+from keras_powersfa._data.time.segmentation import find_segments
+from keras_powersfa._data.validation import validate_integer, validate_real
 from keras_powersfa.estimator.preprocessing.outliers import find_outliers
 from keras_powersfa.monitoring._statistics import (
     STATISTIC_NAMES,
@@ -71,6 +72,7 @@ class _Inputs:
         return statistics
 
 
+@dataclass(eq=False, repr=False)
 class SlowFeatureMonitor(OutlierMixin, SeriesTransformer):
     """Raises alarms where a process departs from the normal operation that `fit` has seen.
 
@@ -112,18 +114,11 @@ class SlowFeatureMonitor(OutlierMixin, SeriesTransformer):
 
     _output_dtype = "float64"
 
-    def __init__(
-        self,
-        estimator: Any = None,
-        *,
-        n_slow: int | None = None,
-        window: int = 1,
-        false_alarm_rate: float = 0.01,
-    ) -> None:
-        self.estimator = estimator
-        self.n_slow = n_slow
-        self.window = window
-        self.false_alarm_rate = false_alarm_rate
+    estimator: Any = None
+    _: KW_ONLY
+    n_slow: int | None = None
+    window: int = 1
+    false_alarm_rate: float = 0.01
 
     def fit(self, X: Any, y: Any = None, times: Any = None, groups: Any = None) -> Self:
         """Learn the features and the limits from normal operation.
@@ -140,8 +135,8 @@ class SlowFeatureMonitor(OutlierMixin, SeriesTransformer):
         segmentation = find_segments(
             X, recordings.starts, times, groups, is_list=recordings.is_list
         )
-        windows, pairs = _pair_windows(recordings, window, segmentation)
-        pairs, outlier_rows = self._exclude_outliers(recordings, segmentation, pairs, window)
+        windows, pairs, _ = series = make_series(recordings, segmentation, 1, window)
+        pairs, outlier_rows = self._exclude_outliers(series)
         folds = _split_folds(pairs, windows)
         order = segmentation.row_order
         time_indices = np.arange(windows.row_count) if order is None else np.argsort(order)
@@ -184,7 +179,6 @@ class SlowFeatureMonitor(OutlierMixin, SeriesTransformer):
         self._linear_model = model if is_linear else _Inputs(windows, None).fit_model(pairs)
         self._model, self._ignored_columns = model, recordings.ignored_columns
         self._set_input_schema(recordings.row_shape, recordings.columns)
-        series = Series(windows, pairs, metadata_effects=segmentation.metadata_effects)
         self._set_expected_metadata(series, times, groups)
         self.limits_, self.n_slow_, self.delta_values_ = limits, slow_count, model.deltas
         self.estimator_, self.glitch_rows_, self.offset_ = inputs.estimator, outlier_rows, -1.0
@@ -240,8 +234,7 @@ class SlowFeatureMonitor(OutlierMixin, SeriesTransformer):
         window = validate_integer("window", self.window)
         if self.n_slow is not None:
             validate_integer("n_slow", self.n_slow)
-        if not validate_fraction("false_alarm_rate", self.false_alarm_rate):
-            raise ValueError("`false_alarm_rate` must be above 0. Received: false_alarm_rate=0")
+        validate_real("false_alarm_rate", self.false_alarm_rate, "(0, 1)")
         if self.estimator is None:
             return window
         if not hasattr(self.estimator, "read_series"):
@@ -256,14 +249,13 @@ class SlowFeatureMonitor(OutlierMixin, SeriesTransformer):
             )
         return max(window, self.estimator.window)
 
-    def _exclude_outliers(
-        self, recordings: Recordings, segmentation: Segmentation, pairs: PairIndex, window: int
-    ) -> tuple[PairIndex, np.ndarray]:
+    def _exclude_outliers(self, series: Series) -> tuple[PairIndex, np.ndarray]:
         """Return the steps that read no code or spike, which would inflate the limits."""
+        (windows, pairs, segmentation), window = series, series.recordings.window
         if getattr(self.estimator, "outliers", None) == "keep" or not pairs.pair_count:
             return pairs, np.zeros(0, int)
         scanned = PairIndex(segmentation.segments, 1, segmentation.row_order)
-        indices = np.union1d(*find_outliers(recordings, scanned, True, window)[1:])
+        indices = np.union1d(*find_outliers(windows.unwindowed, scanned, True, window)[1:])
         if len(rows := np.sort(scanned.get_rows(indices))):
             warn(
                 f"`fit` excludes {len(rows)} row(s) with a missing-value code or an isolated "
@@ -288,7 +280,7 @@ class SlowFeatureMonitor(OutlierMixin, SeriesTransformer):
         """Return the windows, and a step to each row: from itself, if it has no previous row."""
         recordings, window = SlowTransformer.read_inputs(self, X), self._fitted_window
         segmentation = self._segment_inputs(X, recordings, times, groups, window + 1)
-        windows, pairs = _pair_windows(recordings, window, segmentation)
+        windows, pairs, _ = make_series(recordings, segmentation, 1, window)
         if len(rows := windows.find_rows_without_window()):
             warn(
                 f"{len(rows)} row(s) are in segments shorter than window={window}, so their "
@@ -330,14 +322,6 @@ class SlowFeatureMonitor(OutlierMixin, SeriesTransformer):
         self._model = FeatureModel(**stored["model"])
         self._linear_model = FeatureModel(**stored["linear_model"])
         self._ignored_columns = stored["ignored_columns"]
-
-
-def _pair_windows(
-    recordings: Recordings, window: int, segmentation: Segmentation
-) -> tuple[Recordings, PairIndex]:
-    """Return the windows, and the pairs of complete windows that are one row apart."""
-    pairs = PairIndex(segmentation.segments + np.array([window - 1, 0]), 1, segmentation.row_order)
-    return make_windows(recordings, window, segmentation), pairs
 
 
 def _get_steps(pairs: PairIndex) -> np.ndarray:

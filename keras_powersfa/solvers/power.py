@@ -10,7 +10,7 @@ from keras import ops
 from keras_powersfa._backend import Tensor
 from keras_powersfa._backend.ops import compile_with_xla, matmul, run_for_loop, zero_masked_rows
 from keras_powersfa._backend.replicas import sum_over_replicas
-from keras_powersfa._data.validation import validate_integer
+from keras_powersfa._data.validation import validate_integer, validate_real
 from keras_powersfa.solvers.polar import compute_polar_factor
 from keras_powersfa.solvers.statistics import (
     BatchStatistics,
@@ -85,9 +85,8 @@ class PowerIteration:
         n_iterations = 100 if n_iterations is None else n_iterations
         self.n_iterations = validate_integer("n_iterations", n_iterations)
         self.seed = None if seed is None else validate_integer("seed", seed, 0)
-        self.max_error = _DEFAULT_MAX_ERROR if max_error is None else float(max_error)
-        if not self.max_error > 0:
-            raise ValueError(f"`max_error` must be positive. Received: {max_error=}")
+        max_error = _DEFAULT_MAX_ERROR if max_error is None else max_error
+        self.max_error = validate_real("max_error", max_error, "(0, inf]")
         self.seed_generator = keras.random.SeedGenerator(self.seed)
 
     def whiten_rows(self, x: Tensor, batch: BatchStatistics, is_symmetric: bool) -> Any:

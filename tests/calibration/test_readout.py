@@ -32,7 +32,7 @@ def test_floor_is_subtracted_from_the_covariance():
     weights = scipy.linalg.eigh(excess_covariance, steps.T @ steps)[1][:, -2:]
     np.testing.assert_allclose(deltas, solve_reference_sfa(activations @ weights)[0], rtol=1e-2)
     assert deltas.sum() > 1.1 * unregularized_deltas.sum(), "`floor` must change the solution"
-    with pytest.raises(ValueError, match="from 0 to 1"):
+    with pytest.raises(ValueError, match=r"in \[0, 1\]"):
         solve_readout(model, SeriesBatches(X), floor=-1)
 
 

@@ -81,7 +81,7 @@ def test_index_with_frequency_keeps_direction_and_mean_interval():
     np.testing.assert_equal(
         SeriesBatches(table[::-1], window=3)[0], SeriesBatches(table, window=3)[0]
     )
-    assert read_series(table, 1).time_step / 86_400 == pytest.approx(30.44, abs=0.02)
+    assert read_series(table, 1).segmentation.time_step / 86_400 == pytest.approx(30.44, abs=0.02)
 
 
 @pytest.mark.parametrize(("length", "max_distance"), [(400, 24), (40, 24), (33, 17), (32, 16)])

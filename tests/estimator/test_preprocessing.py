@@ -71,7 +71,7 @@ def test_pca_finds_the_leading_subspace(max_cached_values, monkeypatch):
         rng.normal(size=(500, 3)) @ rng.normal(size=(3, 80)) + rng.normal(size=(500, 80))
     )
     scaled = np.concatenate(list(dataset.iter_inputs()))
-    projection = pca.fit_pca(pca.Sample(dataset), 3)
+    projection = pca.fit_pca(dataset, 3)
     expected = np.linalg.svd(scaled.astype(float))[2][:3]
     assert linalg.subspace_angles(projection.matrix.T, expected.T).max() < 1e-3
 
@@ -92,8 +92,6 @@ def test_sparse_rows_have_the_principal_components_of_dense_rows(monkeypatch):
     rng = np.random.default_rng(0)
     x = np.repeat(rng.random((500, 3)) * (rng.random((500, 3)) < 0.2), [20, 10, 5], axis=1)
     x[:, 0] += 1e6
-    expected, actual = (
-        pca.fit_pca(pca.Sample(make_dataset(rows)), 3) for rows in (x, sparse.csr_array(x))
-    )
+    expected, actual = (pca.fit_pca(make_dataset(rows), 3) for rows in (x, sparse.csr_array(x)))
     np.testing.assert_allclose(np.abs(actual.matrix), np.abs(expected.matrix), atol=1e-4)
     np.testing.assert_allclose(np.abs(actual.bias), np.abs(expected.bias), atol=1e-4)

@@ -28,8 +28,8 @@ def test_the_rate_warms_up_and_decays_after_a_stall():
     expected = np.r_[0.04, 0.04, 0.2, 0.2, [1] * 10, np.arange(12, 0, -1) / 12]
     np.testing.assert_allclose(rates, 0.01 * expected)
     assert kept_epoch == 12
-    assert schedule.get_result().has_converged
-    assert schedule.get_result().history["loss"][:3] == [1, 0.5, 0.25]
+    assert schedule.has_converged
+    assert schedule.history["loss"][:3] == [1, 0.5, 0.25]
 
 
 def test_epochs_that_overfit_are_undone():
@@ -39,14 +39,14 @@ def test_epochs_that_overfit_are_undone():
 @pytest.mark.parametrize("max_epochs", [1, 2, 3, 10])
 def test_training_stops_at_max_epochs(max_epochs):
     schedule, _ = run_schedule(0.5 ** np.arange(20), max_epochs, network_count=4)
-    assert not schedule.get_result().has_converged
+    assert not schedule.has_converged
     assert schedule.decay_epochs.stop == max_epochs
 
 
 @pytest.mark.parametrize(("improving_epochs", "expected"), [(12, True), (20, False)])
 def test_convergence_is_decided_at_the_last_epoch(improving_epochs, expected):
     schedule, _ = run_schedule(0.5 ** np.arange(improving_epochs + 1), max_epochs=20)
-    assert schedule.get_result().has_converged == expected
+    assert schedule.has_converged == expected
 
 
 def test_several_networks_have_a_shorter_timeout():

@@ -7,7 +7,6 @@ from oracles import compute_whiteness_error, make_autoregressive
 
 from keras_powersfa import PowerSFA
 from keras_powersfa.estimator import ensemble
-from keras_powersfa.estimator.training.schedule import TrainingResult
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 X = make_autoregressive(3000, [0.9, 0.5, 0.5])
@@ -15,7 +14,7 @@ X = make_autoregressive(3000, [0.9, 0.5, 0.5])
 
 @pytest.fixture(autouse=True)
 def skip_training(monkeypatch):
-    monkeypatch.setattr(ensemble, "train_networks", lambda *arguments: TrainingResult({}, True))
+    monkeypatch.setattr(ensemble, "train_networks", lambda *arguments: {"loss": []})
 
 
 def test_the_feature_after_a_rare_state_has_its_own_held_out_delta():

@@ -1,6 +1,5 @@
 """`Series`, the validated rows of a time series with their pairs, and `read_series`."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,16 +24,21 @@ class Series(NamedTuple):
     Attributes:
         recordings: The rows; a `Windows` instance if `window` exceeds 1.
         pairs: The pairs of rows that are `lag` apart within a segment.
-        time_step: The mean sampling interval, in `time_unit`.
-        time_unit: `"s"` for datetimes, None for numeric timestamps, `"rows"` without timestamps.
-        metadata_effects: As in `Segmentation`.
+        segmentation: The segments of the input, and its time step; empty in a derived series.
     """
 
     recordings: Recordings
     pairs: PairIndex
-    time_step: float = 1.0
-    time_unit: str | None = "rows"
-    metadata_effects: Mapping[str, bool] = {}
+    segmentation: Segmentation = Segmentation(np.zeros((0, 2), int), None)
+
+
+def make_series(
+    recordings: Recordings, segmentation: Segmentation, lag: int, window: int
+) -> Series:
+    """Return the windows within the segments, and the pairs of those that are complete."""
+    segments = segmentation.segments + np.array([window - 1, 0])
+    windows = recordings if window == 1 else Windows(recordings, window, segmentation)
+    return Series(windows, PairIndex(segments, lag, segmentation.row_order), segmentation)
 
 
 def read_series(
@@ -54,9 +58,8 @@ def read_series(
     lag = window if lag is None else validate_integer("lag", lag)
     recordings = Recordings(x, ignore)
     segmentation = find_segments(x, recordings.starts, times, groups, is_list=recordings.is_list)
-    segments = segmentation.segments
-    # No complete window ends in the first `window - 1` rows of a segment.
-    pairs = PairIndex(segments + np.array([window - 1, 0]), lag, segmentation.row_order)
+    series = make_series(recordings, segmentation, lag, window)
+    segments, pairs = segmentation.segments, series.pairs
     gap_advice = (
         f" `times` (or the time index) splits the data into {len(segments)} segments: resample it "
         "to one rate, or pass `times=numpy.arange(len(x))` to ignore the timestamps."
@@ -89,13 +92,7 @@ def read_series(
             f"With lag={lag} and window={window}, the two windows of a pair share rows, so even "
             "noise has slow features. Omit `lag`, or make it at least `window`."
         )
-    return Series(
-        recordings=make_windows(recordings, window, segmentation),
-        pairs=pairs,
-        time_step=segmentation.time_step,
-        time_unit=segmentation.time_unit,
-        metadata_effects=segmentation.metadata_effects,
-    )
+    return series._replace(pairs=pairs)
 
 
 def _count_used_rows(segment_lengths: np.ndarray, lag: int, window: int) -> int:
@@ -104,15 +101,9 @@ def _count_used_rows(segment_lengths: np.ndarray, lag: int, window: int) -> int:
     return int(np.minimum(lengths, 2 * (lengths - lag)).sum())
 
 
-def make_windows(recordings: Recordings, window: int, segmentation: Segmentation) -> Recordings:
-    """Return windows that stay within segments; `recordings` itself for `window=1`."""
-    return recordings if window == 1 else Windows(recordings, window, segmentation)
-
-
 def get_unwindowed_series(series: Series) -> Series:
     """Return the rows underlying the windows, paired at lag 1; `series` if it has no windows."""
-    windows = series.recordings
-    if not isinstance(windows, Windows):
+    if not isinstance(windows := series.recordings, Windows):
         return series
     segments, row_order, *_ = windows.segmentation
     is_long = segments[:, 1] - segments[:, 0] > windows.window

@@ -16,8 +16,6 @@ from functools import cached_property
 
 import numpy as np
 
-from keras_powersfa._data.chunking import sample_indices
-
 _MIN_PAIR_COUNT = 20
 # Short data, such as a worked example, needs only one pair per this many rows.
 _MAX_ROWS_PER_PAIR = 10
@@ -95,10 +93,6 @@ class PairIndex:
         """Convert paired row indices to time indices."""
         ranges, offsets = _locate_in_ranges(self._paired_starts, paired_row_indices)
         return self._time_starts[ranges] + offsets
-
-    def sample_rows(self, count: int) -> np.ndarray:
-        """Return the row indices of up to `count` paired rows, sampled with a fixed seed."""
-        return self.get_rows(sample_indices(self.row_count, count))
 
     def get_evenly_spaced_pairs(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the earlier and the later row indices of up to `count` evenly spaced pairs."""

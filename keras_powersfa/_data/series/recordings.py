@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from keras_powersfa._data.chunking import get_chunk_size, iter_index_chunks
+from keras_powersfa._data.chunking import get_chunk_size, iter_index_chunks, sample_indices
 from keras_powersfa._data.io.arrays import find_nan_columns, require_finite
 from keras_powersfa._data.io.lists import (
     concatenate_if_valid,
@@ -138,6 +138,11 @@ class Recordings:
         if pairs is None:
             return iter_index_chunks(self.row_count, size)
         return map(pairs.get_rows, iter_index_chunks(pairs.row_count, size))
+
+    def sample_row_indices(self, pairs: PairIndex | None, count: int) -> np.ndarray:
+        """Return up to `count` of the indices of `iter_row_indices`, sampled with a fixed seed."""
+        indices = sample_indices((pairs or self).row_count, count)
+        return indices if pairs is None else pairs.get_rows(indices)
 
     def split_rows(self, y: np.ndarray) -> np.ndarray | list[np.ndarray]:
         """Split `y`, which has one entry per row, by recording if the input was a list."""

@@ -5,10 +5,11 @@ row. It is NaN for the first row of a recording or group, and for rows without t
 """
 
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 from scipy import ndimage
+
+from keras_powersfa._data.chunking import sample_indices
 
 # An interval is regular if it differs from the sampling interval by less than this fraction.
 # Months of unequal length are regular; the interval across one dropped row is not.
@@ -40,11 +41,6 @@ _SECONDS_PER_DAY = 86_400.0
 _INTERVAL_SAMPLE_SIZE = 1 << 14
 
 
-@cache
-def _get_seconds_per_tick(dtype: np.dtype) -> float:
-    return float(np.ones((), f"m{dtype.str[2:]}") / np.timedelta64(1, "s"))
-
-
 def compute_intervals(timestamps: np.ndarray) -> np.ndarray:
     """Return each timestamp minus the previous one, with NaN first; in seconds for datetimes."""
     if timestamps.dtype.kind in "Mm" and np.datetime_data(timestamps.dtype)[0] in "YM":
@@ -57,7 +53,7 @@ def compute_intervals(timestamps: np.ndarray) -> np.ndarray:
     ticks = timestamps.view(np.int64) if has_time_dtype else timestamps
     np.subtract(ticks[1:], ticks[:-1], out=intervals[1:])
     if has_time_dtype:
-        intervals *= _get_seconds_per_tick(timestamps.dtype)
+        intervals *= np.ones((), f"m{timestamps.dtype.str[2:]}") / np.timedelta64(1, "s")
     return intervals
 
 
@@ -153,16 +149,9 @@ def _require_few_duplicates(duplicate_fraction: float) -> None:
 
 
 def _sample_positive_intervals(intervals: np.ndarray) -> np.ndarray:
-    """Return a sorted sample of the positive intervals.
-
-    The sample is random, because a fixed stride could alias with a periodic pattern.
-    """
-    rng = np.random.default_rng(0)
-    sample = intervals[rng.integers(len(intervals), size=_INTERVAL_SAMPLE_SIZE)]
-    has_few_positives = 10 * np.count_nonzero(sample > 0) < _INTERVAL_SAMPLE_SIZE
-    if len(intervals) <= _INTERVAL_SAMPLE_SIZE or has_few_positives:
-        sample = intervals
-    return np.sort(sample[sample > 0])
+    """Return a sorted sample of the positive intervals."""
+    positive = intervals[intervals > 0]
+    return np.sort(positive[sample_indices(len(positive), _INTERVAL_SAMPLE_SIZE)])
 
 
 def _estimate_sampling_interval(sorted_intervals: np.ndarray) -> float:

@@ -8,6 +8,8 @@ from keras import KerasTensor, layers
 
 from keras_powersfa.layers import PreciseDense
 
+Bias = np.ndarray | float
+
 
 def count_units(tensors: list[KerasTensor]) -> int:
     return sum(tensor.shape[1] for tensor in tensors)
@@ -41,34 +43,26 @@ def concatenate_units(tensors: list[KerasTensor]) -> KerasTensor:
 
 
 def project_units(
-    name: str, x: KerasTensor, matrix: np.ndarray, bias: np.ndarray | float = 0.0
+    name: str, x: KerasTensor, matrix: np.ndarray, bias: Bias = 0.0, activation: str | None = None
 ) -> KerasTensor:
-    """Apply `matrix @ x + bias` in a frozen layer."""
-    layer = PreciseDense(
-        len(matrix), kernel_initializer="zeros", trainable=False, dtype="float32", name=name
-    )
+    """Apply `activation(matrix @ x + bias)` in a frozen layer."""
+    options = {"kernel_initializer": "zeros", "trainable": False, "dtype": "float32"}
+    layer = PreciseDense(len(matrix), activation, name=name, **options)
     outputs = layer(x)
     layer.set_weights([matrix.T, np.zeros(len(matrix)) + bias])
     return outputs
 
 
 def build_linear_units(
-    name: str, x: KerasTensor, matrix: np.ndarray, bias: np.ndarray | float = 0.0
+    name: str, x: KerasTensor, matrix: np.ndarray, bias: Bias = 0.0
 ) -> list[KerasTensor]:
     """Return the projection of the flattened `x`, or an empty list if `matrix` has no rows."""
     return [project_units(name, flatten_units(x), matrix, bias)] if len(matrix) else []
 
 
-def build_state_model(
-    row_shape: tuple[int, ...], matrix: np.ndarray, bias: np.ndarray
-) -> keras.Model:
-    inputs = keras.Input(row_shape, dtype="float32")
-    logits = project_units("states", flatten_units(inputs), matrix, bias)
-    return keras.Model(inputs, layers.Activation("sigmoid", dtype="float32")(logits))
-
-
 def build_linear_model(
-    row_shape: tuple[int, ...], matrix: np.ndarray, bias: np.ndarray | float = 0.0
+    row_shape: tuple[int, ...], matrix: np.ndarray, bias: Bias = 0.0, activation: str | None = None
 ) -> keras.Model:
     inputs = keras.Input(row_shape, dtype="float32")
-    return keras.Model(inputs, project_units("linear", flatten_units(inputs), matrix, bias))
+    outputs = project_units("linear", flatten_units(inputs), matrix, bias, activation)
+    return keras.Model(inputs, outputs)

@@ -4,7 +4,7 @@ import random
 import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import keras
 import numpy as np
@@ -13,14 +13,17 @@ from keras import layers
 from keras_powersfa._backend import private
 from keras_powersfa._backend.inference import run_inference
 from keras_powersfa._closed_form.moments import Moments
-from keras_powersfa._closed_form.slowness import compute_whitening_matrix, get_rounding_error
+from keras_powersfa._closed_form.slowness import (
+    FLOAT32_ERROR,
+    compute_whitening_matrix,
+)
 from keras_powersfa.estimator.datasets import Dataset
 from keras_powersfa.estimator.models import blocks
-from keras_powersfa.estimator.models.config import LONG_EPOCH_STEPS, Defaults, ModelConfig
+from keras_powersfa.estimator.models.config import LONG_EPOCH_STEPS, ModelConfig, TrainingConfig
 from keras_powersfa.estimator.settings import Settings, require_rank
 
 # No weight decay, which would erase pretrained weights.
-_DEFAULTS = Defaults(8, 512, 0.002, None, steps_per_epoch=LONG_EPOCH_STEPS)
+_DEFAULTS = TrainingConfig(8, 512, 0.002, None, steps_per_epoch=LONG_EPOCH_STEPS)
 # A wider last layer gets a trained bottleneck, since the closed-form readout takes cubic time.
 _MAX_READOUT_INPUTS = 512
 _NO_LINEAR_UNITS = np.zeros((0, 0))
@@ -34,17 +37,8 @@ class CustomNetwork:
     network: keras.Model
     row_shape: tuple[int, ...]
     bottleneck_width: int
-    linear: np.ndarray
-
-    @property
-    def cache_key(self) -> Hashable:
-        nested = private.get_nested_layers(self.network)
-        leaves = [layer for layer in nested if not isinstance(layer, keras.Model | layers.Lambda)]
-        configs = [repr(layer.get_config()) for layer in leaves]
-        # Non-trainable weights, such as those of `adapt`, can be constants of the compiled step.
-        frozen = [hash(weight.numpy().tobytes()) for weight in self.network.non_trainable_weights]
-        sizes = self.row_shape, len(self.linear), self.bottleneck_width
-        return self.network, sizes, *map(id, nested), *configs, *frozen
+    linear: np.ndarray = field(compare=False)
+    fingerprint: Hashable
 
     def build_backbone(self, rng: random.Random) -> keras.Model:
         inputs = features = keras.Input(self.row_shape, dtype="float32")
@@ -87,18 +81,21 @@ def configure_custom_network(
             "`network` contains a `torch.nn.Module`, whose parameters the estimators cannot train. "
             "Use Keras layers, or train your own model with `Whitening`."
         )
-    training = _DEFAULTS._replace(loss=loss).configure_training(settings)
+    training = _DEFAULTS._replace(loss=loss).apply_settings(settings)
     row_shape = dataset.recordings.row_shape
-    network = CustomNetwork(settings.network, row_shape, training.output_count, linear)
+    leaves = [layer for layer in nested if not isinstance(layer, keras.Model | layers.Lambda)]
+    configs = [repr(layer.get_config()) for layer in leaves]
+    # Non-trainable weights, such as those of `adapt`, can be constants of the compiled step.
+    frozen = [hash(weight.numpy().tobytes()) for weight in nested[0].non_trainable_weights]
+    fingerprint = len(linear), *map(id, nested), *configs, *frozen
+    network = CustomNetwork(settings.network, row_shape, training.output_count, linear, fingerprint)
     rows = dataset.recordings.take_rows(dataset.sample_rows(training.batch_size))
     backbone = network.build_backbone(random.Random(settings.seed))
     units = run_inference(backbone, dataset.preprocess_rows(rows))[:, len(linear) :]
-    moments = Moments.empty(units.shape[1])
-    moments.add_rows(units)
-    rank = len(compute_whitening_matrix(moments, get_rounding_error("float32", computed=True)))
+    rank = len(compute_whitening_matrix(Moments.from_rows(units), FLOAT32_ERROR))
     require_rank(rank, settings)
     training = training._replace(output_count=min(training.output_count, len(linear) + rank))
-    return ModelConfig(None, network, len(linear), training)
+    return ModelConfig(None, network, len(linear), training, is_custom=True)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from keras import KerasTensor, layers
 
 from keras_powersfa.estimator.datasets import Dataset
 from keras_powersfa.estimator.models.blocks import build_linear_units, flatten_units
-from keras_powersfa.estimator.preprocessing.pca import Sample, fit_pca
+from keras_powersfa.estimator.preprocessing.pca import fit_pca
 from keras_powersfa.estimator.preprocessing.scaling import is_channels_first
 from keras_powersfa.layers import Foreground
 
@@ -36,7 +36,7 @@ def encode_table(
     inputs: KerasTensor, dataset: Dataset, min_count: int, weights: np.ndarray | float = 1.0
 ) -> Encoding:
     """Project on the principal components of the scaled columns, multiplied by `weights`."""
-    pca = fit_pca(Sample(dataset, weights=weights), max(_TABLE_COMPONENTS, min_count))
+    pca = fit_pca(dataset, max(_TABLE_COMPONENTS, min_count), weights)
     return Encoding(build_linear_units("components", inputs, pca.matrix * weights), [])
 
 
@@ -47,8 +47,8 @@ def encode_images(inputs: KerasTensor, dataset: Dataset, min_count: int) -> Enco
     foreground = flatten_units(_build_foreground(inputs, frames, dataset))
 
     def project_on_components(name: str, values: KerasTensor, count: int) -> list[KerasTensor]:
-        sample = Sample(dataset.attach_encoder(keras.Model(inputs, values), max_values=0))
-        return build_linear_units(name, values, *fit_pca(sample, count))
+        encoded = dataset.attach_encoder(keras.Model(inputs, values), max_values=0)
+        return build_linear_units(name, values, *fit_pca(encoded, count))
 
     return Encoding(
         project_on_components("components", pixels, max(_IMAGE_COMPONENTS, min_count)),

@@ -1,8 +1,7 @@
 """The default network for tables and images: a fixed encoder and an MLP."""
 
 import random
-from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import keras
 import numpy as np
@@ -10,22 +9,21 @@ from keras import KerasTensor
 from sklearn.preprocessing import normalize
 
 from keras_powersfa._closed_form.moments import compute_column_moments
-from keras_powersfa.estimator.datasets import Dataset, SeriesDataset
-from keras_powersfa.estimator.graph_dataset import GraphDataset
+from keras_powersfa.estimator.datasets import Dataset, GraphDataset, SeriesDataset
 from keras_powersfa.estimator.linear import LinearSolver
 from keras_powersfa.estimator.models import blocks
-from keras_powersfa.estimator.models.config import LONG_EPOCH_STEPS, Defaults, ModelConfig
+from keras_powersfa.estimator.models.config import LONG_EPOCH_STEPS, ModelConfig, TrainingConfig
 from keras_powersfa.estimator.models.encoders import Encoding, encode_images, encode_table
 from keras_powersfa.estimator.preprocessing.pca import compute_column_weights
 from keras_powersfa.estimator.preprocessing.scaling import is_image
 from keras_powersfa.estimator.settings import Settings
 from keras_powersfa.losses import SlownessLoss
 
-_NARROW_DEFAULTS = Defaults(8, 1024, 0.03, 0.08, initial_gain=0.2)
-_WIDE_DEFAULTS = Defaults(24, 1024, 0.03, 0.12)
+_NARROW_DEFAULTS = TrainingConfig(8, 1024, 0.03, 0.08, initial_gain=0.2)
+_WIDE_DEFAULTS = TrainingConfig(24, 1024, 0.03, 0.12)
 # On a long video, a weak source such as an angle emerges only after thousands of small steps.
-_LONG_WIDE_DEFAULTS = Defaults(24, 1024, 0.012, 0.3, steps_per_epoch=LONG_EPOCH_STEPS)
-_GRAPH_DEFAULTS = Defaults(8, 1024, 0.03, 0.04, min_width=128, loss=SlownessLoss)
+_LONG_WIDE_DEFAULTS = TrainingConfig(24, 1024, 0.012, 0.3, steps_per_epoch=LONG_EPOCH_STEPS)
+_GRAPH_DEFAULTS = TrainingConfig(8, 1024, 0.03, 0.04, min_width=128, loss=SlownessLoss)
 _DEPTH = 3
 # With more features, the noise of a default batch's covariance limits their accuracy.
 _MAX_FEATURES_PER_BATCH = 8
@@ -52,17 +50,14 @@ class Mlp:
 
     Attributes:
         input_gain: Multiplies the initial weights of the first layer.
-        max_frequency: If given, random Fourier features up to this frequency extend the input.
+        fourier_count: The random Fourier features that extend the input, up to `max_frequency`.
     """
 
     input_count: int
     width: int
     input_gain: float
-    max_frequency: float | None = None
-
-    @property
-    def cache_key(self) -> Hashable:
-        return Mlp, self.input_count, self.width, self.max_frequency is None
+    fourier_count: int
+    max_frequency: float = field(compare=False)
 
     def build_backbone(self, rng: random.Random) -> keras.Model:
         inputs = keras.Input((self.input_count,), dtype="float32")
@@ -77,9 +72,9 @@ class Mlp:
         return keras.Model(inputs, blocks.concatenate_units([extended, hidden]))
 
     def _build_fourier_features(self, inputs: KerasTensor, rng: random.Random) -> list[KerasTensor]:
-        if self.max_frequency is None:
+        if not (count := self.fourier_count):
             return []
-        generator, count = np.random.default_rng(blocks.draw_seed(rng)), _FOURIER_FEATURE_COUNT
+        generator = np.random.default_rng(blocks.draw_seed(rng))
         directions = normalize(generator.standard_normal((count, self.input_count)))
         frequencies = self.max_frequency * np.linspace(1, 0, count, endpoint=False)
         matrix = directions * frequencies[:, None] / (2 * np.pi)
@@ -111,14 +106,10 @@ def configure_narrow_mlp(
     units = blocks.build_linear_units("linear", inputs, whitening)
     # Scott's kernel bandwidth is the finest detail that this many rows resolve.
     frequency = _FREQUENCY_PER_BANDWIDTH * dataset.row_count ** (1 / (linear.rank + 4))
-    max_frequency = frequency if frequency > _MIN_FREQUENCY else None
     defaults, batch_size = _NARROW_DEFAULTS, 2 * _NARROW_DEFAULTS.batch_size
     if settings.candidate_count > _MAX_FEATURES_PER_BATCH and dataset.row_count > batch_size:
         defaults = defaults._replace(batch_size=batch_size)
-    (config,) = _configure_mlps(
-        dataset, inputs, [Encoding(units, [])], settings, defaults, max_frequency
-    )
-    return config
+    return _configure_mlps(dataset, inputs, [Encoding(units, [])], settings, defaults, frequency)[0]
 
 
 def configure_wide_mlps(
@@ -152,20 +143,22 @@ def _configure_mlps(
     inputs: KerasTensor,
     encodings: list[Encoding],
     settings: Settings,
-    defaults: Defaults,
-    max_frequency: float | None = None,
+    defaults: TrainingConfig,
+    max_frequency: float = 0.0,
 ) -> list[ModelConfig]:
     """Return configurations of one architecture. Encodings of lower rank are padded with zeros."""
     if not all(encoding.linear for encoding in encodings):
         raise ValueError("All rows of the data are the same: its rank is 0.")
     input_count = max(blocks.count_units(e.linear + e.nonlinear) for e in encodings)
-    training = defaults.configure_training(settings)
+    training = defaults.apply_settings(settings)
     if dataset.row_count > _MAX_ROWS_PER_INPUT * input_count and training.weight_decay:
         training = training._replace(weight_decay=_REDUCED_DECAY_FRACTION * training.weight_decay)
     step_count = min(dataset.row_count // _ROWS_PER_EPOCH_STEP, LONG_EPOCH_STEPS)
     training = training._replace(steps_per_epoch=max(training.steps_per_epoch, step_count))
-    width = max(defaults.get_min_width(training), min(input_count, _MAX_INPUT_WIDTH))
-    architecture, configs = Mlp(input_count, width, training.initial_gain, max_frequency), []
+    width = max(training.min_width, min(input_count, _MAX_INPUT_WIDTH))
+    fourier_count = _FOURIER_FEATURE_COUNT if max_frequency > _MIN_FREQUENCY else 0
+    architecture = Mlp(input_count, width, training.initial_gain, fourier_count, max_frequency)
+    configs = []
     for encoding in encodings:
         encoded = blocks.concatenate_units(encoding.linear + encoding.nonlinear)
         if padding := input_count - encoded.shape[1]:

@@ -11,7 +11,6 @@ from keras_powersfa._data.chunking import get_chunk_size, get_inference_chunk_si
 from keras_powersfa.estimator.datasets import MAX_CACHED_VALUES, Dataset
 from keras_powersfa.estimator.models.blocks import make_dense
 from keras_powersfa.estimator.models.config import ModelConfig
-from keras_powersfa.estimator.models.custom import CustomNetwork
 
 DatasetType = TypeVar("DatasetType", bound=Dataset)
 
@@ -26,13 +25,9 @@ class Network:
 
     def __init__(self, config: ModelConfig, rng: random.Random) -> None:
         self.backbone = config.architecture.build_backbone(rng)
-        self._readout = make_dense(
-            rng,
-            "readout",
-            config.training.output_count,
-            use_bias=not config.training.whitens_batches,
-            gain=config.training.initial_gain,
-        )
+        width, gain = config.training.output_count, config.training.initial_gain
+        use_bias = not config.training.whitens_batches
+        self._readout = make_dense(rng, "readout", width, use_bias=use_bias, gain=gain)
         inputs = keras.Input(self.backbone.input_shape[1:], dtype="float32")
         self.model = keras.Model(inputs, self._readout(self.backbone(inputs)))
 
@@ -46,7 +41,7 @@ def encode_dataset(
 ) -> DatasetType:
     """Return the dataset of the backbone's inputs, for one of `encoder_count` encoders."""
     row_size = dataset.recordings.row_size
-    if isinstance(config.architecture, CustomNetwork):
+    if config.is_custom:
         # Its activations can be far larger than its input, but a batch is known to fit.
         chunk_size = get_chunk_size(row_size, config.training.batch_size)
     else:

@@ -27,8 +27,9 @@ def build_product_model(features: np.ndarray, deltas: np.ndarray, chunks: Chunks
     low, high = extremes.min(axis=(0, 1)), extremes.max(axis=(0, 1))
     centers, radii = (high + low) / 2, np.where(high > low, (high - low) / 2, 1)
     inputs = keras.Input(features.shape[1:], dtype="float32")
-    normalized = project_units("range", inputs, features / radii[:, None], -centers / radii)
-    clipped = layers.Activation("hard_tanh", dtype="float32")(normalized)
+    clipped = project_units(
+        "range", inputs, features / radii[:, None], -centers / radii, "hard_tanh"
+    )
     factors = [
         project_units(name, clipped, np.diag(radii)[indices], centers[indices])
         for name, all_indices in (("first_factor", first), ("second_factor", second))

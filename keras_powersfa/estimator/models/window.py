@@ -2,7 +2,6 @@
 
 import math
 import random
-from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,11 +16,11 @@ from keras_powersfa.estimator.models.blocks import (
     make_dense,
     project_units,
 )
-from keras_powersfa.estimator.models.config import Defaults, ModelConfig
+from keras_powersfa.estimator.models.config import ModelConfig, TrainingConfig
 from keras_powersfa.estimator.settings import Settings
 
 MAX_CHANNELS = 1024
-_DEFAULTS = Defaults(8, 512, 0.015, 0.04)
+_DEFAULTS = TrainingConfig(8, 512, 0.015, 0.04)
 # The deep path has a receptive field of this many rows before it is pooled.
 _DEEP_RECEPTIVE_FIELD, _DEEP_WIDTH = 4, 32
 # A filter spans a quarter of the window, but 4 to 16 rows, with a stride of a quarter of that.
@@ -52,23 +51,14 @@ class WindowNetwork:
     filter_count: int
     bottleneck_width: int
 
-    @property
-    def cache_key(self) -> Hashable:
-        return self
-
-    def _build_trends(self, inputs: KerasTensor) -> KerasTensor:
-        window = self.shape[0]
-        signals = layers.Reshape((window, -1), dtype="float32")(inputs)
-        channels = layers.Permute((2, 1), dtype="float32")(signals)
-        phases = np.pi * np.outer(range(self.trend_count), np.arange(window) + 0.5) / window
-        return flatten_units(project_units("trends", channels, np.cos(phases) / window))
-
     def build_backbone(self, rng: random.Random) -> keras.Model:
         window, dense = self.shape[0], partial(make_dense, rng)
         pool = partial(layers.GlobalAveragePooling1D, "channels_last", dtype="float32")
         inputs = keras.Input(self.shape, dtype="float32")
         signals = layers.Reshape((window, -1), dtype="float32")(inputs)
-        trends = self._build_trends(inputs)
+        channels = layers.Permute((2, 1), dtype="float32")(signals)
+        phases = np.pi * np.outer(range(self.trend_count), np.arange(window) + 0.5) / window
+        trends = flatten_units(project_units("trends", channels, np.cos(phases) / window))
         centered = layers.Subtract(dtype="float32")([signals, pool()(signals)])
         stride = int(np.clip(window // _FRAME_COUNT, 1, _MAX_STRIDE))
 
@@ -95,15 +85,16 @@ def configure_window_network(shape: tuple[int, ...], settings: Settings) -> Mode
             f"With `window`, the default network takes at most {MAX_CHANNELS:,} values per row. "
             f"Received {channel_count:,}. Reduce them with PCA, or pass `network=`."
         )
-    training = _DEFAULTS.configure_training(settings)
+    training = _DEFAULTS.apply_settings(settings)
     network = WindowNetwork(
         shape=shape,
         # Enough for all requested features to be linear.
         trend_count=min(math.ceil(settings.candidate_count / channel_count), shape[0]),
-        filter_count=_DEFAULTS.get_min_width(training),
+        filter_count=training.min_width,
         bottleneck_width=max(2, settings.candidate_count // 4),
     )
-    return ModelConfig(None, network, network.trend_count * channel_count, training)
+    linear_count = network.trend_count * channel_count
+    return ModelConfig(None, network, linear_count, training, is_restricted=True)
 
 
 def _build_bands(signals: KerasTensor) -> list[KerasTensor]:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_powersfa._data.chunking import sample_indices
 from keras_powersfa._data.series.dataset import Series, get_unwindowed_series
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
@@ -151,8 +150,8 @@ def _get_sample_size(recordings: Recordings, per_value: bool) -> int:
 
 def _sample_values(recordings: Recordings, pairs: PairIndex | None, per_value: bool) -> np.ndarray:
     """Return (values, channels), with standard codes and ignored pixels replaced by the median."""
-    size, count = _get_sample_size(recordings, per_value), recordings.row_count
-    rows = recordings.take_rows(pairs.sample_rows(size) if pairs else sample_indices(count, size))
+    size = _get_sample_size(recordings, per_value)
+    rows = recordings.take_rows(recordings.sample_row_indices(pairs, size))
     is_missing = is_standard_code(rows)
     if recordings.ignored_columns is not None:
         is_missing |= recordings.ignored_columns

@@ -1,7 +1,6 @@
 """Principal components of wide rows, computed on a sample."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,75 +27,57 @@ class Projection(NamedTuple):
     bias: np.ndarray
 
 
-@dataclass(frozen=True)
-class Sample:
-    """A fixed sample of flattened model inputs, which can be iterated in chunks repeatedly.
-
-    Attributes:
-        dataset: The source of the rows.
-        weights: A factor per column.
-        row_count: The maximum number of rows.
-    """
-
-    dataset: Dataset
-    weights: np.ndarray | float = 1.0
-    row_count: int = SAMPLE_ROWS
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        rows = self.dataset.sample_rows(self.row_count)
-        return (chunk * self.weights for chunk in self.dataset.iter_flat_inputs(rows))
-
-
 def compute_column_weights(dataset: SeriesDataset) -> np.ndarray:
     """Return the inverse RMS step of each scaled column, which emphasises slow columns."""
     earlier_rows, later_rows = dataset.pairs.get_evenly_spaced_pairs(SAMPLE_ROWS)
     squares = np.zeros(dataset.recordings.row_size)
-    if len(earlier_rows):
-        chunks = zip(
-            dataset.iter_inputs(earlier_rows), dataset.iter_inputs(later_rows), strict=True
-        )
-        for earlier, later in chunks:
-            squares += np.square(later - earlier).sum(axis=0).ravel()
-        squares /= len(earlier_rows)
+    for earlier, later in zip(*map(dataset.iter_inputs, (earlier_rows, later_rows)), strict=True):
+        squares += np.square(later - earlier).sum(axis=0).ravel()
+    squares /= max(len(earlier_rows), 1)
     return (np.maximum(squares, _MIN_COLUMN_DELTA) ** -0.5).astype(np.float32)
 
 
-def fit_pca(sample: Sample, component_count: int) -> Projection:
+def fit_pca(
+    dataset: Dataset, count: int, weights: Any = 1.0, row_count: int = SAMPLE_ROWS
+) -> Projection:
     """Return the projection on the leading components, each divided by √(standard deviation).
 
-    Full whitening would amplify the noise of the weakest components.
+    Full whitening would amplify the noise of the weakest components. It reads up to `row_count`
+    flattened model inputs, and multiplies their columns by `weights`.
     """
-    if next(iter(replace(sample, row_count=1))).size * SAMPLE_ROWS <= _MAX_CACHED_VALUES:
-        rows = np.concatenate(list(sample))
+    row_indices = dataset.sample_rows(row_count)
+
+    def iter_chunks() -> Iterator[np.ndarray]:
+        return (chunk * weights for chunk in dataset.iter_flat_inputs(row_indices))
+
+    if next(dataset.iter_inputs(row_indices[:1])).size * SAMPLE_ROWS <= _MAX_CACHED_VALUES:
+        rows = np.concatenate(list(iter_chunks()))
         mean = compute_column_moments([rows]).mean.astype(np.float32)
         _, singular_values, components = randomized_svd(
-            rows - mean,
-            component_count,
-            n_oversamples=_OVERSAMPLING,
-            n_iter=_ITERATIONS,
-            random_state=0,
+            rows - mean, count, n_oversamples=_OVERSAMPLING, n_iter=_ITERATIONS, random_state=0
         )
         variances = singular_values.astype(float) ** 2 / len(rows)
     else:
-        mean, variances, components = _iterate_subspace(sample, component_count)
+        is_sparse = not dataset.encoders and dataset.recordings.is_sparse
+        mean, variances, components = _iterate_subspace(iter_chunks, count, is_sparse)
     is_kept = variances > _MIN_RELATIVE_VARIANCE * max(variances[0], 1)
     deviations = np.sqrt(variances[is_kept, None])
     matrix = components[is_kept] / np.sqrt(deviations * deviations.sum() / max(len(deviations), 1))
     return Projection(matrix, -matrix @ mean)
 
 
-def _iterate_subspace(sample: Sample, component_count: int) -> tuple[np.ndarray, ...]:
+def _iterate_subspace(iter_chunks: Callable, count: int, is_sparse: bool) -> tuple[np.ndarray, ...]:
     """Return the mean, and the leading variances and components, without forming the covariance."""
-    if is_sparse := not sample.dataset.encoders and sample.dataset.recordings.is_sparse:
+    if is_sparse:
         # Scaling moves the zeros of a column to another constant, which is then its median.
-        origin = np.median(next(iter(sample)), axis=0)
-        rows = sparse.vstack([sparse.csr_array(chunk - origin) for chunk in sample], format="csr")
+        origin = np.median(next(iter_chunks()), axis=0)
+        rows = sparse.vstack([sparse.csr_array(x - origin) for x in iter_chunks()], format="csr")
         row_count, offset = rows.shape[0], np.ravel(rows.mean(axis=0)).astype(np.float32)
         mean = origin + offset
     else:
-        moments = compute_column_moments(sample)
+        moments = compute_column_moments(iter_chunks())
         mean, row_count = moments.mean.astype(np.float32), int(moments.count)
-    width, size = len(mean), min(component_count + _OVERSAMPLING, row_count, len(mean))
+    width, size = len(mean), min(count + _OVERSAMPLING, row_count, len(mean))
     product: Any = np.random.default_rng(0).standard_normal((width, size), np.float32)
     for _ in range(_ITERATIONS + 1):
         # Unlike NumPy, SciPy factorises float32 in float32, which is three times as fast.
@@ -104,7 +85,7 @@ def _iterate_subspace(sample: Sample, component_count: int) -> tuple[np.ndarray,
         if is_sparse:
             product = rows.T @ (rows @ basis / row_count) - np.outer(offset, offset @ basis)
         else:
-            product = sum(c.T @ (c @ basis) for c in (chunk - mean for chunk in sample)) / row_count
+            product = sum(c.T @ (c @ basis) for c in (x - mean for x in iter_chunks())) / row_count
     variances, rotation = np.linalg.eigh((basis.T @ product).astype(float))
-    leading = np.argsort(-variances)[:component_count]
+    leading = np.argsort(-variances)[:count]
     return mean, variances[leading], (basis @ rotation[:, leading]).T

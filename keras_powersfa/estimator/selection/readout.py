@@ -119,8 +119,8 @@ class Readout:
 def summarize_validation(groups: list[Moments]) -> Validation:
     """Pool the moments that features have on each group of held-out pairs."""
     total = merge_moments(groups)
-    logs = [_compute_log_deltas(merge_moments(others)) for others in iter_complements(groups)]
-    log_errors = np.sqrt((len(groups) - 1) * np.var(logs, axis=0))
+    replicates = [compute_feature_deltas(merge_moments(g)) for g in iter_complements(groups)]
+    log_errors = np.sqrt((len(groups) - 1) * np.log(np.maximum(replicates, MIN_DELTA)).var(axis=0))
     return Validation(compute_feature_deltas(total), log_errors, total.pair_count)
 
 
@@ -154,10 +154,6 @@ def _solve_replicated_sfa(groups: list[Moments], count: int) -> np.ndarray:
     products = _compute_concentration(groups, features) * roots * roots[:, None]
     axes = np.linalg.eigh(products)[1][:, :count] / roots[:, None]
     return solve_linear_sfa(total, np.linalg.qr(axes)[0].T @ features)[1]
-
-
-def _compute_log_deltas(moments: Moments) -> np.ndarray:
-    return np.log(np.maximum(compute_feature_deltas(moments), MIN_DELTA))
 
 
 def select_readout(members: list[MemberStatistics], count: int, min_count: int = 1) -> Readout:

@@ -9,12 +9,12 @@ import numpy as np
 
 from keras_powersfa._closed_form.moments import Moments
 from keras_powersfa._closed_form.slowness import (
+    FLOAT32_ERROR,
     MAX_DELTA,
     MIN_DELTA,
     compute_feature_deltas,
     compute_whitened_deltas,
     compute_whitening_matrix,
-    get_rounding_error,
     solve_linear_sfa,
 )
 from keras_powersfa.estimator.datasets import Dataset, SeriesDataset, require_finite_outputs
@@ -28,7 +28,6 @@ _RUN_LENGTH, _MAX_BATCH_SIZE = 8, 1024
 # Added to each Δ of a graph, as a fraction of their mean. Disconnected components have Δ = 0,
 # near which rounding error would look like progress.
 _GRAPH_DELTA_OFFSET = 1e-3
-_ROUNDING_ERROR = get_rounding_error("float32", computed=True)
 # Maps row indices of shape (networks, rows) to outputs of shape (networks, rows, features).
 OutputFunction = Callable[[np.ndarray], np.ndarray]
 
@@ -74,7 +73,7 @@ class Monitor:
         trainings = _compute_moments(self._training, compute_outputs)
         if self._validation is None:
             for moments in trainings:
-                mean_delta = compute_whitened_deltas(moments, _ROUNDING_ERROR).mean()
+                mean_delta = compute_whitened_deltas(moments, FLOAT32_ERROR).mean()
                 offset = _GRAPH_DELTA_OFFSET * mean_delta * moments.step_weight
                 moments.step_scatter += offset * moments.covariance
             return Evaluation(*np.stack(list(map(_compute_deltas, trainings, trainings)), axis=1))
@@ -89,8 +88,7 @@ def _compute_moments(batches: IndexBatches, compute_outputs: OutputFunction) -> 
     outputs = require_finite_outputs(np.hstack(list(map(compute_outputs, batches.rows))))
     result = []
     for values, weights in zip(outputs, np.hstack(list(batches.weights)), strict=True):
-        moments = replace(Moments.empty(values.shape[1]), allows_few_pairs=True)
-        moments.add_rows(values)
+        moments = replace(Moments.from_rows(values), allows_few_pairs=True)
         moments.add_steps(np.diff(values, axis=0).astype(float), weights[:-1].astype(float))
         moments.step_weight = moments.step_weight or 1.0  # A tiny sample can hold no pair.
         result.append(moments)
@@ -99,6 +97,6 @@ def _compute_moments(batches: IndexBatches, compute_outputs: OutputFunction) -> 
 
 def _compute_deltas(training: Moments, validation: Moments) -> np.ndarray:
     """Solve SFA on `training`, and return both Δ-values. Beyond its rank they are `MAX_DELTA`."""
-    deltas, matrix = solve_linear_sfa(training, compute_whitening_matrix(training, _ROUNDING_ERROR))
+    deltas, matrix = solve_linear_sfa(training, compute_whitening_matrix(training, FLOAT32_ERROR))
     both = np.array([deltas, compute_feature_deltas(validation.project(matrix))])
     return np.pad(both, [(0, 0), (0, len(training.mean) - len(matrix))], constant_values=MAX_DELTA)

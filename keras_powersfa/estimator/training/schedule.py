@@ -1,7 +1,7 @@
 """The learning rate: a warm-up, a constant phase, and a linear decay to zero."""
 
 import math
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -23,11 +23,7 @@ _WARM_UP_FACTOR = 0.2
 # A mean log Δ within this of the best is noise, and the later epoch is preferred.
 _SCORE_TOLERANCE = 0.03
 State = TypeVar("State")
-
-
-class TrainingResult(NamedTuple):
-    history: dict[str, list[float]]
-    has_converged: bool
+History = dict[str, list[float]]
 
 
 class Schedule(Generic[State]):
@@ -40,6 +36,7 @@ class Schedule(Generic[State]):
 
     Attributes:
         decay_epochs: The training stops at the end of these.
+        has_converged: Whether the Δ-values have stalled in any epoch.
     """
 
     def __init__(self, untrained: Evaluation, peak_rate: float, settings: Settings) -> None:
@@ -49,11 +46,11 @@ class Schedule(Generic[State]):
         self._timeout = math.ceil(_TIMEOUT_EPOCHS / math.sqrt(self._network_count))
         self.decay_epochs = range(settings.max_epochs // 2, settings.max_epochs)
         self._warm_up_epochs = min(self._timeout // 2, self.decay_epochs.start - 1)
-        self._history: dict[str, list[float]] = {"loss": [], "val_slowness": []}
+        self.history: History = {"loss": [], "val_slowness": []}
         self._untrained_score = self._compute_score(untrained.training)
         self._best_score = self._best_training_score = math.inf
         self._lowest_logs, self._progress_epochs = np.array(math.inf), 0
-        self._has_stalled = False
+        self.has_converged = False
 
     def get_rates(self, epoch: int, step_count: int) -> np.ndarray:
         if epoch < self._warm_up_epochs:
@@ -66,8 +63,8 @@ class Schedule(Generic[State]):
     def end_epoch(self, epoch: int, evaluation: Evaluation, state: State) -> State:
         """Return the state to continue from: `state`, or that of a better epoch."""
         epoch_count, reported = epoch + 1, np.s_[:, : self._settings.component_count]
-        self._history["loss"].append(float(evaluation.training[reported].mean()))
-        self._history["val_slowness"].append(float(evaluation.validation[reported].mean()))
+        self.history["loss"].append(float(evaluation.training[reported].mean()))
+        self.history["val_slowness"].append(float(evaluation.validation[reported].mean()))
         training_score = self._compute_score(evaluation.training)
         self._best_training_score = min(self._best_training_score, training_score)
 
@@ -85,7 +82,7 @@ class Schedule(Generic[State]):
         is_on_plateau = evaluation.validation[reported].max() > _PLATEAU_DELTA
         timeout = _PLATEAU_TIMEOUT_EPOCHS if is_on_plateau else self._timeout
         has_stalled = epoch_count - self._progress_epochs >= timeout
-        self._has_stalled |= has_stalled
+        self.has_converged |= has_stalled
         if has_stalled and epoch < self.decay_epochs.start:
             length = max(self._progress_epochs, self._timeout + self._warm_up_epochs)
             stop = min(epoch_count + length, self._settings.max_epochs)
@@ -97,9 +94,6 @@ class Schedule(Generic[State]):
             self._require_improvement()
             return self._best_state
         return state
-
-    def get_result(self) -> TrainingResult:
-        return TrainingResult(self._history, self._has_stalled)
 
     def _is_progress(self, gains: np.ndarray, log_errors: np.ndarray | float) -> bool:
         """Return whether the decrease of the validation log Δ-values is large or significant."""

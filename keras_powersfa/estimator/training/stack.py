@@ -11,7 +11,6 @@ from keras import ops
 from keras_powersfa._backend import Tensor
 from keras_powersfa._backend.functional import compile_function, compute_gradients, map_leading_axis
 from keras_powersfa.estimator.models.config import ModelConfig
-from keras_powersfa.estimator.models.custom import CustomNetwork
 from keras_powersfa.estimator.models.network import Network
 from keras_powersfa.estimator.training.muon import update_matrices, update_vectors
 from keras_powersfa.estimator.training.objective import compute_output_gradient
@@ -72,9 +71,8 @@ class StackFunctions:
     def __init__(self, config: ModelConfig) -> None:
         # Only a template: its variables get their values from the state.
         self._model, self._training = Network(config, random.Random(0)).model, config.training
-        is_custom = isinstance(config.architecture, CustomNetwork)
-        self.train_step = compile_function(self._train_step, is_custom)
-        self.compute_outputs = compile_function(self._compute_outputs, is_custom)
+        self.train_step = compile_function(self._train_step, config.is_custom)
+        self.compute_outputs = compile_function(self._compute_outputs, config.is_custom)
 
     def _compute_outputs(self, weights: list[Tensor], buffers: list[Tensor], x: Tensor) -> Tensor:
         def call_network(*arguments: Tensor) -> Tensor:
@@ -131,7 +129,7 @@ _cache_lock = threading.Lock()
 
 def get_stack_functions(config: ModelConfig, network_count: int) -> StackFunctions:
     """Reuse the functions of earlier fits, since compiling is slow and leaks memory."""
-    key = config.architecture.cache_key, config.training._replace(learning_rate=0), network_count
+    key = config.architecture, config.training._replace(learning_rate=0), network_count
     with _cache_lock:
         _cache[key] = _cache.pop(key) if key in _cache else StackFunctions(config)
         if len(_cache) > _CACHE_SIZE:

@@ -5,24 +5,25 @@ from functools import partial
 
 import numpy as np
 from keras import ops
+from sklearn.exceptions import ConvergenceWarning
 from tqdm import tqdm
 
-from keras_powersfa._backend import private
+from keras_powersfa._data.caller_warnings import warn
 from keras_powersfa.calibration import calibrate
+from keras_powersfa.calibration.probe import find_whitening_layers
 from keras_powersfa.estimator.datasets import Dataset, SeriesDataset
 from keras_powersfa.estimator.models.config import ModelConfig
 from keras_powersfa.estimator.models.network import Network
 from keras_powersfa.estimator.settings import Settings
 from keras_powersfa.estimator.training.monitor import Monitor
 from keras_powersfa.estimator.training.sampler import StackSampler, make_row_reader
-from keras_powersfa.estimator.training.schedule import Schedule, TrainingResult
+from keras_powersfa.estimator.training.schedule import History, Schedule
 from keras_powersfa.estimator.training.stack import (
     StackState,
     get_stack_functions,
     read_state,
     write_state,
 )
-from keras_powersfa.layers import Whitening
 
 
 def train_networks(
@@ -31,7 +32,7 @@ def train_networks(
     trainings: Sequence[Dataset],
     validations: list[SeriesDataset],
     settings: Settings,
-) -> TrainingResult:
+) -> History:
     """Train `networks` in place, each on its own results of `encode_dataset`."""
     models, training = [network.model for network in networks], config.training
     functions = get_stack_functions(config, len(models))
@@ -64,6 +65,8 @@ def train_networks(
             progress.update()
     write_state(models, state)
     for network, dataset in zip(networks, trainings, strict=True):
-        if any(isinstance(x, Whitening) for x in private.get_nested_layers(network.backbone)):
+        if find_whitening_layers(network.backbone):
             calibrate(network.backbone, dataset.make_batches(batch_size))
-    return schedule.get_result()
+    if not schedule.has_converged:
+        warn(f"Slowness was still improving after max_epochs={epoch}.", ConvergenceWarning)
+    return schedule.history

@@ -98,8 +98,7 @@ def _resolve_settings(
     settings: Settings, frames: int | None, width: int | None, steps: int | None
 ) -> Settings:
     if frames is not None:
-        if validate_integer("frames", frames, _MIN_FRAMES) > _MAX_FRAMES:
-            raise ValueError(f"`frames` must be at most {_MAX_FRAMES}. Received: frames={frames}")
+        validate_integer("frames", frames, _MIN_FRAMES, _MAX_FRAMES)
         settings = replace(settings, frame_count=frames)
     if width is not None:
         settings = replace(settings, width=validate_integer("width", width, _MIN_WIDTH))
