@@ -185,9 +185,8 @@ class LogSlownessLoss(_PairLoss):
         centered, _, row_count = pairs.center_rows(sum_over_replicas)
         ridge = _MIN_VARIANCE * ops.eye(width, dtype=self.dtype)
         total_weight = ops.maximum(sum_over_replicas(ops.sum(pairs.weights)), _MIN_VARIANCE)
-        value = _compute_log_determinant(
-            compute_gram_matrix(steps, steps) / total_weight + MAX_DELTA * ridge
-        )
+        step_covariance = compute_gram_matrix(steps, steps) / total_weight
+        value = _compute_log_determinant(step_covariance + MAX_DELTA * ridge)
         covariance = compute_gram_matrix(centered, centered) / ops.maximum(row_count, 1)
         return value - _compute_log_determinant(covariance + ridge)
 
@@ -251,19 +250,15 @@ class PenalizedSlownessLoss(_PairLoss):
         centered, _, row_count = pairs.center_rows(sum_over_replicas)
         row_count = ops.maximum(row_count, 1)
         mean_square = sum_over_replicas(ops.sum(ops.square(rows))) / row_count
-        mean_step_square = ops.divide_no_nan(
-            sum_over_replicas(ops.sum(ops.square(steps))), sum_over_replicas(ops.sum(step_weights))
-        )
+        step_square = sum_over_replicas(ops.sum(ops.square(steps)))
+        mean_step_square = ops.divide_no_nan(step_square, sum_over_replicas(ops.sum(step_weights)))
         # With a constant feature appended, the squared second moment is ‖C‖² + 2 ‖μ‖² + 1.
         extended = ops.concatenate([rows, pairs.mask[..., None]], axis=2)
         term_count = count_across_runs(row_counts, row_counts, run_length)
-        moment_square = ops.divide_no_nan(
-            sum_across_runs(extended, extended, run_length), term_count
-        )
-        step_product = ops.divide_no_nan(
-            sum_across_runs(rows, steps, run_length),
-            count_across_runs(row_counts, step_weights, run_length),
-        )
+        moment_sum = sum_across_runs(extended, extended, run_length)
+        moment_square = ops.divide_no_nan(moment_sum, term_count)
+        product_count = count_across_runs(row_counts, step_weights, run_length)
+        step_product = ops.divide_no_nan(sum_across_runs(rows, steps, run_length), product_count)
 
         variance = sum_over_replicas(ops.sum(ops.square(centered))) / row_count
         inverse_delta = ops.divide_no_nan(variance, mean_step_square + _MIN_VARIANCE * variance)

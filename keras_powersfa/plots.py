@@ -123,10 +123,8 @@ def plot_covariance(features: ArrayLike, *, colorbar: bool = True, ax: Axes | No
     image = ax.imshow(covariance, cmap="RdBu_r", vmin=-limit, vmax=limit, extent=extent)
     if size <= _MAX_ANNOTATED_FEATURES:
         for (row, column), value in np.ndenumerate(covariance):
-            text_color = "white" if abs(value) > 0.6 * limit else "black"
-            ax.text(
-                column + 1, row + 1, f"{value:z.2f}", color=text_color, ha="center", va="center"
-            )
+            color = "white" if abs(value) > 0.6 * limit else "black"
+            ax.text(column + 1, row + 1, f"{value:z.2f}", color=color, ha="center", va="center")
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="Feature", ylabel="Feature")
@@ -176,9 +174,8 @@ def plot_embedding(
         )
     color_values = None if color is None else _validate_vector(color, n_rows, "color", "row")
     ax = get_or_create_axes(ax, projection="3d" if n_features == 3 else None)
-    points = ax.scatter(
-        *table.T, **{"c": color_values, "s": 10, "linewidths": 0, **scatter_options}
-    )
+    options = {"c": color_values, "s": 10, "linewidths": 0, **scatter_options}
+    points = ax.scatter(*table.T, **options)
     ax.set(**{f"{axis}label": f"Feature {i}" for i, axis in enumerate("xyz"[:n_features], 1)})
     if color_values is not None and label is not None:
         ax.figure.colorbar(points, ax=ax, label=label, pad=0.12 if n_features == 3 else 0.03)
@@ -198,13 +195,10 @@ def plot_history(history: Mapping[str, Sequence[float]], *, ax: Axes | None = No
     Example:
         >>> axes = plot_history({"loss": [1.0, 0.5, 0.4]})
     """
-    curves = {
-        name: np.asarray(convert_to_numpy(values), dtype=float) for name, values in history.items()
-    }
     ax = get_or_create_axes(ax)
-    for name, values in curves.items():
+    for name, values in history.items():
         _plot_one_based_curve(ax, values, "-" if len(values) > 1 else "o", label=name)
-    all_positive = not any(np.any(values <= 0) for values in curves.values())
+    all_positive = not any(np.any(np.less_equal(convert_to_numpy(v), 0)) for v in history.values())
     ax.set(xlabel="Epoch", ylabel="Loss or metric", yscale="log" if all_positive else "linear")
     ax.legend(frameon=False)
     return ax

@@ -57,9 +57,5 @@ def map_leading_axis(function: Callable[..., Any], *arguments: Any) -> Any:
     return tree.map_structure(lambda *parts: ops.stack(parts), *results)
 
 
-def take_rows(table: Tensor, indices: Any) -> Tensor:
-    """Return `table[indices]`. An eager `ops.take` costs as much as a small training step."""
-    return tf.gather(table, indices) if BACKEND == "tensorflow" else _take_rows(table, indices)
-
-
-_take_rows = jax.jit(operator.getitem) if BACKEND == "jax" else operator.getitem
+# Returns `table[indices]`. An eager `ops.take` costs as much as a small training step.
+take_rows = tf.gather if tf else jax.jit(operator.getitem) if jax else operator.getitem

@@ -1,8 +1,9 @@
-"""Rejects arguments of `fit` that would be silently ignored."""
+"""Rejects arguments of `fit` that would be silently ignored or misread."""
 
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from keras_powersfa._data.io.dtypes import contains_timestamps
 
@@ -19,6 +20,21 @@ def require_no_graph(y: Any) -> None:
             "The second argument looks like a graph, but it is `y`, which is ignored. Call "
             "`GraphPowerSFA().fit(x, adjacency=graph)`."
         )
+
+
+def require_series(X: Any, times: Any) -> None:
+    if is_graph(times) or (is_graph(X) and _is_adjacency(X)):
+        raise ValueError(
+            "`PowerSFA` takes a time series, but received a square matrix like that of a "
+            "graph. Call `GraphPowerSFA().fit(x, adjacency=graph)`."
+        )
+
+
+def _is_adjacency(square: Any) -> bool:
+    matrix = sparse.csr_array(square) if sparse.issparse(square) else square
+    if not isinstance(matrix, np.ndarray | sparse.csr_array) or matrix.dtype.kind not in "biuf":
+        return False
+    return bool(0 <= matrix.min() < matrix.max() and (matrix != matrix.T).sum() == 0)
 
 
 def require_ignorable_y(X: Any, y: Any) -> None:

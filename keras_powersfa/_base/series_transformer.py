@@ -47,9 +47,8 @@ class SeriesTransformer(SlowTransformer):
         recordings, window = super().read_inputs(X), self._fitted_window
         if window == 1:
             return recordings
-        return Windows(
-            recordings, window, self._segment_inputs(X, recordings, times, groups, window)
-        )
+        segmentation = self._segment_inputs(X, recordings, times, groups, window)
+        return Windows(recordings, window, segmentation)
 
     def _segment_inputs(
         self, X: Any, recordings: Recordings, times: Any, groups: Any, online_row_count: int

@@ -30,13 +30,9 @@ class TimeGrid:
         # Gaps of the mean segment length at most double the size of the grid.
         self._max_shift = int(steps.sum() // (1 + np.sum(~is_joined)))
         self._positions = np.append(0, np.cumsum(np.where(is_joined, steps, self._max_shift + 1)))
-        self._starts, self._weights = (
-            self._positions[is_start],
-            pairs.get_pair_weights(indices[is_start]),
-        )
-        self._counts = np.maximum(
-            self._sum_products(np.ones(len(indices))[:_MAX_FFT_ROWS]).round(), 1
-        )
+        self._starts = self._positions[is_start]
+        self._weights = pairs.get_pair_weights(indices[is_start])
+        self._counts = self._sum_products(np.ones(len(indices))[:_MAX_FFT_ROWS]).round().clip(1)
 
     def make_signal(self, values: np.ndarray) -> Signal:
         grid = np.full(self._positions[-1] + 2, np.nan, np.result_type(values, float))

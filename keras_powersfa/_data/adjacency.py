@@ -98,10 +98,8 @@ def warn_if_disconnected(
             f"{isolated_nodes[0]}. They do not enter the loss, and with `normalize_degrees=False` "
             "a feature may put all its variance on them. Remove or connect them."
         )
-    component_count = (
-        csgraph.connected_components(adjacency, directed=False)[0] - isolated_nodes.size
-    )
-    if component_count > 1:
+    total_count, _ = csgraph.connected_components(adjacency, directed=False)
+    if (component_count := total_count - isolated_nodes.size) > 1:
         warn(
             f"The graph has {component_count} disconnected components, so up to "
             f"{component_count - 1} of the slowest features will only identify the component. "

@@ -5,7 +5,7 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -21,25 +21,16 @@ from keras_powersfa.batches.sources import RowReader
 from keras_powersfa.batches.target import MAX_BATCH_SIZE, make_target
 
 
-class _SweepPlan(NamedTuple):
+@lru_cache(maxsize=4)
+class _SweepPlan:
     """The random choices of one sweep, which is one pass over all runs."""
 
-    start_fraction: float  # Where on the ring the first run starts, from 0 to 1.
-    batch_order: np.ndarray  # A permutation of the batch indices.
-    run_shifts: np.ndarray  # Per run of a batch, a cyclic shift within its sector.
-    sector_starts: np.ndarray  # Per run of a batch, the index of its sector's first run.
-
-
-@lru_cache(maxsize=4)
-def _plan_sweep(seed: int, sweep_index: int, batch_count: int, run_count: int) -> _SweepPlan:
-    rng = np.random.default_rng([seed, sweep_index])
-    run_shifts = rng.integers(batch_count, size=run_count)
-    return _SweepPlan(
-        start_fraction=rng.random(),
-        batch_order=rng.permutation(batch_count),
-        run_shifts=run_shifts,
-        sector_starts=rng.permutation(run_count) * batch_count,
-    )
+    def __init__(self, seed: int, sweep_index: int, batch_count: int, run_count: int) -> None:
+        rng = np.random.default_rng([seed, sweep_index])
+        self.run_shifts = rng.integers(batch_count, size=run_count)  # Cyclic, within each sector.
+        self.start_fraction = rng.random()  # Where on the ring the first run starts.
+        self.batch_order = rng.permutation(batch_count)
+        self.sector_starts = rng.permutation(run_count) * batch_count  # Each sector's first run.
 
 
 def _find_generator_parameter(augment: Callable[..., Any]) -> inspect.Parameter | None:
@@ -99,10 +90,8 @@ class RunBatches(keras.utils.PyDataset):
                 f"{self._process_count} processes can share a batch without splitting a pair "
                 f"only if `batch_size` is a multiple of {multiple}. Received: {batch_size=}"
             )
-        is_weighted = pairs is not None and pairs.weights is not None
-        self._is_full_batch = (
-            ring_size <= self.batch_size and self._process_count == 1 and not is_weighted
-        )
+        is_uniform = pairs is None or pairs.weights is None
+        self._is_full_batch = is_uniform and processes.size == 1 and ring_size <= self.batch_size
         self._runs_per_batch = self.batch_size // self.run_length
         # Runs share their end rows, so that they tile the pairs.
         pairs_per_batch = self._runs_per_batch * (self.run_length - 1)
@@ -193,7 +182,7 @@ class RunBatches(keras.utils.PyDataset):
     def _sample_batch(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the row indices and the target of the current process's part of batch `step`."""
         sweep_index, batch_index = divmod(step, self._steps_per_sweep)
-        plan = _plan_sweep(self.seed, sweep_index, self._steps_per_sweep, self._runs_per_batch)
+        plan = _SweepPlan(self.seed, sweep_index, self._steps_per_sweep, self._runs_per_batch)
         rng = np.random.default_rng([self.seed, sweep_index, batch_index + 1])
         sector_offsets = (plan.batch_order[batch_index] + plan.run_shifts) % self._steps_per_sweep
         starts = (plan.sector_starts + sector_offsets) * (self.run_length - 1)

@@ -110,18 +110,14 @@ class SeriesBatches(RunBatches):
     def sample_runs(
         self, starts: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        if self._cumulative_weights is not None:
-            # Stratified inverse-CDF sampling: one pair per run, in proportion to its weight.
-            quantiles = (starts + 1 - rng.random(len(starts))) / self._ring_size
-            earlier = np.searchsorted(
-                self._cumulative_weights, quantiles * self._cumulative_weights[-1]
-            )
-            _, later = self.pairs.find_pairs_starting_at(earlier)
-            paired_row_indices = np.stack([earlier, later], axis=1)
-            return self.pairs.get_rows(paired_row_indices), np.ones(paired_row_indices.shape)
-        return self.pairs.get_chained_rows(
-            (starts[:, None] + np.arange(self.run_length)) % self._ring_size
-        )
+        if (cumulative := self._cumulative_weights) is None:
+            chain_indices = (starts[:, None] + np.arange(self.run_length)) % self._ring_size
+            return self.pairs.get_chained_rows(chain_indices)
+        # Stratified inverse-CDF sampling: one pair per run, in proportion to its weight.
+        quantiles = (starts + 1 - rng.random(len(starts))) / self._ring_size
+        earlier = np.searchsorted(cumulative, quantiles * cumulative[-1])
+        _, later = self.pairs.find_pairs_starting_at(earlier)
+        return self.pairs.get_rows(np.c_[earlier, later]), np.ones((len(starts), 2))
 
     @property
     def _full_batch(self) -> tuple[np.ndarray, np.ndarray]:

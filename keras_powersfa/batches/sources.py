@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from keras import tree
 
 from keras_powersfa._data.io.arrays import is_named_inputs
 from keras_powersfa._data.io.lists import is_list_of_recordings
@@ -69,11 +70,7 @@ class RowReader:
 
     def read_inputs(self, row_indices: np.ndarray) -> Any:
         """Return copies of the rows, because a `transform` may modify them in place."""
-        if isinstance(self._inputs, dict):
-            return {
-                name: part.take_rows(row_indices, copy=True) for name, part in self._inputs.items()
-            }
-        return self._inputs.take_rows(row_indices, copy=True)
+        return tree.map_structure(lambda part: part.take_rows(row_indices, copy=True), self._inputs)
 
     def read_targets(self, row_indices: np.ndarray) -> list[np.ndarray]:
         return [

@@ -156,9 +156,8 @@ class SignReference:
 
 def are_close(a: np.ndarray, b: np.ndarray) -> bool:
     """Return whether two activations are equal, up to a reshape and a cast to half precision."""
-    return a.size == b.size and np.allclose(
-        a.ravel(), b.ravel(), rtol=1e-2, atol=1e-4, equal_nan=True
-    )
+    a, b = a.ravel(), b.ravel()
+    return len(a) == len(b) and np.allclose(a, b, rtol=1e-2, atol=1e-4, equal_nan=True)
 
 
 def find_whitening_layers(model: keras.Model) -> list[Whitening]:

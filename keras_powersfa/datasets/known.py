@@ -73,15 +73,12 @@ def box_walk(n_rows: int = 50_000, n_features: int = 4, *, seed: int = 0) -> Pro
         ((1000, 30), (1000, 4))
     """
     rng, speeds = np.random.default_rng(seed), np.array([0.03, 0.04])
-    angles = np.pi * (
-        rng.random(2) + np.cumsum(speeds * _generate_ar1(rng, n_rows, [0, 0]), axis=0)
-    )
-    positions = np.arccos(np.cos(angles)) / np.pi
+    path = rng.random(2) + np.cumsum(speeds * _generate_ar1(rng, n_rows, [0, 0]), axis=0)
+    positions = np.arccos(np.cos(np.pi * path)) / np.pi
     latents = np.sqrt(12) * (np.hstack([positions, rng.random((n_rows, 3))]) - 0.5)
     system_rng = np.random.default_rng(1)
-    activations = np.tanh(
-        latents @ system_rng.standard_normal((5, 64)) + system_rng.normal(0, 0.5, 64)
-    )
+    weights, bias = system_rng.standard_normal((5, 64)), system_rng.normal(0, 0.5, 64)
+    activations = np.tanh(latents @ weights + bias)
     x = activations @ system_rng.normal(0, 1 / 8, (64, 30)) + rng.normal(0, 0.01, (n_rows, 30))
     return x, compute_standing_waves(positions, speeds, n_features)
 
@@ -123,10 +120,8 @@ def four_wells(n_rows: int = 200_000, *, seed: int = 0) -> Problem:
     # Detailed balance makes the chain similar to a symmetric matrix.
     eigenvalues, eigenvectors = linalg.eigh_tridiagonal(p_stay, np.sqrt(p_up * p_down))
     sqrt_density = np.exp(-energy / 2)
-    transition_cdf = np.cumsum(
-        eigenvectors * eigenvalues**20 @ eigenvectors.T * sqrt_density / sqrt_density[:, None],
-        axis=1,
-    )[:, :-1]
+    symmetric = eigenvectors * eigenvalues**20 @ eigenvectors.T
+    transition_cdf = np.cumsum(symmetric * sqrt_density / sqrt_density[:, None], axis=1)[:, :-1]
 
     rng = np.random.default_rng(seed)
     fast = _generate_ar1(rng, n_rows, [0, 0, 0])
@@ -194,8 +189,7 @@ def two_sources(n_rows: int = 50_000, *, seed: int = 0) -> Problem:
     """
     rng, system_rng = np.random.default_rng(seed), np.random.default_rng(2)
     sources = _generate_ar1(rng, n_rows, np.exp([-1 / 200, -1 / 20]).tolist())
-    activations = np.tanh(
-        sources @ system_rng.normal(0, 0.7, (2, 16)) + system_rng.normal(0, 0.5, 16)
-    )
+    weights, bias = system_rng.normal(0, 0.7, (2, 16)), system_rng.normal(0, 0.5, 16)
+    activations = np.tanh(sources @ weights + bias)
     x = activations @ system_rng.standard_normal((16, 6)) + rng.normal(0, 0.01, (n_rows, 6))
     return x, sources

@@ -97,9 +97,8 @@ class Views:
             raise ValueError("`elevation_deg` needs at least two different values; received one.")
         azimuth_steps = sparse.csr_array(np.roll(np.eye(len(azimuths)), 1, axis=1))
         elevation_steps = sparse.eye_array(len(elevations), k=1)
-        viewpoint_graph = sparse.csr_array(
-            sparse.kronsum(azimuth_steps + azimuth_steps.T, elevation_steps + elevation_steps.T)
-        )
+        steps = sparse.kronsum(azimuth_steps, elevation_steps)
+        viewpoint_graph = sparse.csr_array(steps + steps.T)
         viewpoint_index = elevation_index * len(azimuths) + azimuth_index
         graph = viewpoint_graph[viewpoint_index][:, viewpoint_index]
         graph.eliminate_zeros()

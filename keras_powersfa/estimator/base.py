@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 
-from keras_powersfa._backend.inference import compile_inference
+from keras_powersfa._backend.inference import compile_inference, run_inference
 from keras_powersfa._base.serialization import deserialize_model, serialize_model
 from keras_powersfa._base.transformer import SlowTransformer
 from keras_powersfa._closed_form.moments import Chunks
@@ -20,7 +20,12 @@ from keras_powersfa._data.validation import validate_choice, validate_integer, v
 from keras_powersfa.estimator.diagnostics import warn_about_outliers
 from keras_powersfa.estimator.models import export
 from keras_powersfa.estimator.preprocessing.bounds import Bounds
-from keras_powersfa.estimator.preprocessing.scaling import Scaling, is_image
+from keras_powersfa.estimator.preprocessing.scaling import (
+    Scaling,
+    fit_standard_scaling,
+    is_image,
+    scale_uniformly,
+)
 from keras_powersfa.estimator.settings import Settings
 
 # The PCA matrix takes about 1 kB per column, and several times that while it is computed.
@@ -31,7 +36,7 @@ MAX_COLUMNS = 1 << 18
 class NetworkTransformer(SlowTransformer):
     """A transformer whose fitted state is a scaling and a Keras model."""
 
-    _output_dtype = "float32"
+    _output_dtype, _allows_linear = "float32", False
 
     n_components: int = 2
     _: KW_ONLY
@@ -51,9 +56,7 @@ class NetworkTransformer(SlowTransformer):
         validate_integer("max_epochs", self.max_epochs)
         if self.learning_rate is not None:
             validate_real("learning_rate", self.learning_rate, "(0, inf)")
-        if not (
-            self.network is None or isinstance(self.network, keras.Model) or self._is_linear_only
-        ):
+        if not (isinstance(self.network, keras.Model | None) or self._is_linear_only):
             raise TypeError(
                 "`network` must be a Keras model or, for `PowerSFA`, 'linear'. "
                 f"Received: network={self.network!r}"
@@ -76,8 +79,7 @@ class NetworkTransformer(SlowTransformer):
 
     @property
     def _is_linear_only(self) -> bool:
-        """Whether `network` requests linear features."""
-        return False
+        return self._allows_linear and isinstance(self.network, str) and self.network == "linear"
 
     def _is_table(self, recordings: Recordings) -> bool:
         """Return whether the default network treats each value of a row as a column."""
@@ -90,6 +92,14 @@ class NetworkTransformer(SlowTransformer):
             )
         return is_table
 
+    def _fit_scaling(
+        self, rows: Recordings, pairs: PairIndex | None, bounds: Bounds | None
+    ) -> Scaling:
+        if not self.scale and not self._is_linear_only:
+            return Scaling(np.zeros(1), np.ones(1), bounds)
+        standard = fit_standard_scaling(rows, pairs, per_value=self._is_table(rows), bounds=bounds)
+        return standard if self.scale else scale_uniformly(standard)
+
     def _set_model(
         self, feature_model: keras.Model, scaling: Scaling, recordings: Recordings
     ) -> None:
@@ -99,6 +109,8 @@ class NetworkTransformer(SlowTransformer):
     def _store_model(self, model: keras.Model, scaling: Scaling) -> None:
         self.model_, self._scaling, bounds = model, scaling, scaling.bounds
         self._ignored_columns = bounds.is_ignored if bounds and bounds.is_ignored.any() else None
+        # Keras requires one call before an export to ONNX.
+        run_inference(model, np.zeros((1, *model.input_shape[1:]), np.float32))
         # `transform` scales in float64, where `model_` itself would use float32.
         max_rows = get_inference_chunk_size(math.prod(model.input_shape[1:]))
         self._run_model = compile_inference(model.get_layer(export.FEATURE_MODEL_NAME), max_rows)
@@ -125,7 +137,7 @@ class NetworkTransformer(SlowTransformer):
         }
 
     def _deserialize_model(self, stored: dict[str, Any]) -> None:
-        model = export.make_exportable(deserialize_model(stored["keras"]))
+        model = deserialize_model(stored["keras"])
         bounds = Bounds(**stored["bounds"]) if stored.get("bounds") else None
         self._store_model(model, Scaling(stored["mean"], stored["factor"], bounds))
 

@@ -52,10 +52,8 @@ def project_branches(branches: list[Branch], matrix: np.ndarray) -> list[Branch]
 def append_branch(branches: list[Branch], extra: Branch) -> list[Branch]:
     """Return branches whose sum is the features of `branches`, followed by those of `extra`."""
     count = len(branches[0].matrix)
-    identity = np.eye(count + len(extra.matrix))
-    return project_branches(branches, identity[:, :count]) + project_branches(
-        [extra], identity[:, count:]
-    )
+    leading, trailing = np.hsplit(np.eye(count + len(extra.matrix)), [count])
+    return project_branches(branches, leading) + project_branches([extra], trailing)
 
 
 def validate_features(

@@ -85,10 +85,12 @@ class Dataset(ABC):
             inputs = require_finite_outputs(encoder(inputs))
         return inputs
 
+    def read_inputs(self, row_indices: np.ndarray) -> np.ndarray:
+        return self.preprocess_rows(self.recordings.take_rows(row_indices))
+
     def iter_inputs(self, row_indices: np.ndarray | None = None) -> Iterator[np.ndarray]:
         """Yield the model inputs of `row_indices`, or of all rows, in chunks."""
-        chunks = map(self.recordings.take_rows, self._iter_chunks(row_indices))
-        return map(self.preprocess_rows, chunks)
+        return map(self.read_inputs, self._iter_chunks(row_indices))
 
     def iter_rows(self) -> Iterator[np.ndarray]:
         """Yield all rows in chunks, bounded but not scaled."""
@@ -111,7 +113,7 @@ class Dataset(ABC):
             return dataset
         encoded = np.zeros(shape, np.float32)
         for row_indices in dataset._iter_chunks(None):
-            encoded[row_indices] = dataset.preprocess_rows(self.recordings.take_rows(row_indices))
+            encoded[row_indices] = dataset.read_inputs(row_indices)
         return replace(
             self,
             recordings=Recordings(encoded),

@@ -68,13 +68,12 @@ def warn_about_fit(fit: SeriesFit) -> None:
             + (" If the data is (trials, time, channels), pass `list(x)`." if may_be_trials else "")
         )
     elif validation is not None:
-        _warn_about_overfitting(
-            fit.features.deltas, validation, validation.pair_count / pairs.pair_count
-        )
+        _warn_about_overfitting(fit.features.deltas, validation, pairs.pair_count)
 
 
-def _warn_about_overfitting(deltas: np.ndarray, validation: Validation, coverage: float) -> None:
+def _warn_about_overfitting(deltas: np.ndarray, validation: Validation, pair_count: int) -> None:
     # The two Δ-values differ by sampling error only as far as they come from different pairs.
+    coverage = validation.pair_count / pair_count
     margins = _STANDARD_ERRORS * validation.log_errors * math.sqrt(max(1 - coverage, 0))
     is_overfitted = validation.deltas * np.exp(-margins) > _MAX_DELTA_RATIO * deltas
     if is_overfitted.any():

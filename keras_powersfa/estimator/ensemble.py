@@ -104,9 +104,8 @@ class Ensemble(NamedTuple):
         for _ in range(_MAX_PRODUCT_ROUNDS if count > 1 else 0):
             ensemble = ensemble.reduce_units()
             features, members, statistics = ensemble.readout.features, [], []
-            deltas = compute_feature_deltas(
-                merge_moments(ensemble.readout.groups).project(features)
-            )
+            moments = merge_moments(ensemble.readout.groups).project(features)
+            deltas = compute_feature_deltas(moments)
             for member in ensemble.members:
                 chunks = member.units.select_pairs(member.fold.training).iter_inputs()
                 model = build_product_model(features, deltas, chunks)
@@ -129,24 +128,18 @@ def fit_ensemble(
 ) -> tuple[Ensemble | None, History]:
     """Train a network per fold, and return no ensemble unless it improves on `linear`."""
     rng, count = random.Random(settings.seed), settings.candidate_count
-    distinct_configs = {id(config): config for config in configs}
-    encoded = {
-        key: encode_dataset(dataset, config, len(distinct_configs))
-        for key, config in distinct_configs.items()
-    }
+    distinct_configs = set(configs)
+    encoded = {c: encode_dataset(dataset, c, len(distinct_configs)) for c in distinct_configs}
     networks = [Network(config, rng) for config in configs]
-    members = [Member(f, encoded[id(c)], (c.encoder,)) for f, c in zip(folds, configs, strict=True)]
+    members = [Member(f, encoded[c], (c.encoder,)) for f, c in zip(folds, configs, strict=True)]
     trainings = [member.units.select_pairs(member.fold.training) for member in members]
     validations = [member.units.select_pairs(member.fold.validation) for member in members]
     history = train_networks(networks, configs[0], trainings, validations, settings)
-    members = [
-        member.append_model(network.backbone)
-        for member, network in zip(members, networks, strict=True)
-    ]
-    statistics = [
-        member.compute_statistics(network.get_readout_matrix(), config.linear_count)
-        for member, network, config in zip(members, networks, configs, strict=True)
-    ]
+    statistics = []
+    for index, (network, config) in enumerate(zip(networks, configs, strict=True)):
+        members[index] = member = members[index].append_model(network.backbone)
+        outputs = network.get_readout_matrix()
+        statistics.append(member.compute_statistics(outputs, config.linear_count))
     readout = select_readout(statistics, count, settings.component_count)
     if linear is not None:
         parts = [_compute_linear_statistics(dataset, fold, linear, count) for fold in folds]

@@ -33,13 +33,7 @@ from keras_powersfa.estimator.neighbors import (
 )
 from keras_powersfa.estimator.preprocessing.bounds import Bounds, apply_bounds, apply_sparse_bounds
 from keras_powersfa.estimator.preprocessing.outliers import find_outliers, make_open_bounds
-from keras_powersfa.estimator.preprocessing.scaling import (
-    Scaling,
-    fit_standard_scaling,
-    make_identity_scaling,
-    scale_by_range,
-    scale_uniformly,
-)
+from keras_powersfa.estimator.preprocessing.scaling import scale_by_range, scale_uniformly
 from keras_powersfa.estimator.settings import require_rank
 from keras_powersfa.estimator.training.trainer import train_networks
 from keras_powersfa.losses import SlownessLoss
@@ -120,7 +114,11 @@ class GraphPowerSFA(NetworkTransformer):
         else:
             nodes, adjacency = recordings, validate_adjacency(adjacency, recordings.row_count)
             warn_if_disconnected(adjacency)
-        scaling = self._fit_scaling(nodes, bounds, is_distance_graph)
+        scaling = self._fit_scaling(nodes, None, bounds)
+        if self.scale and is_table:
+            scaling = (
+                scale_uniformly(scaling) if is_distance_graph else scale_by_range(scaling, nodes)
+            )
         weights = compute_node_weights(adjacency, self.normalize_degrees)
         dataset = GraphDataset(
             recordings=nodes, scaling=scaling, adjacency=adjacency, node_weights=weights
@@ -149,19 +147,6 @@ class GraphPowerSFA(NetworkTransformer):
         self.delta_values_ = compute_feature_deltas(moments.project(readout)).clip(min=0)
         self.history_ = {"loss": losses}
         return self
-
-    def _fit_scaling(
-        self, recordings: Recordings, bounds: Bounds | None, is_distance_graph: bool
-    ) -> Scaling:
-        if not self.scale:
-            return make_identity_scaling(bounds)
-        is_table = self._is_table(recordings)
-        standard = fit_standard_scaling(recordings, None, per_value=is_table, bounds=bounds)
-        if not is_table:
-            return standard
-        if is_distance_graph:
-            return scale_uniformly(standard)
-        return scale_by_range(standard, recordings)
 
     def _build_neighbor_graph(
         self, recordings: Recordings, sparse_rows: sparse.csr_array | None, bounds: Bounds | None

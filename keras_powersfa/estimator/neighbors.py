@@ -91,10 +91,8 @@ def _search_in_float32(points: np.ndarray, count: int) -> tuple[np.ndarray, np.n
 
     def insert_candidates(block: slice, rows: Any, columns: Any, distances: Any) -> None:
         rows = np.r_[np.repeat(np.arange(len(indices[block])), count), rows]
-        columns, distances = (
-            np.append(indices[block], columns),
-            np.append(nearest[block], distances),
-        )
+        columns = np.append(indices[block], columns)
+        distances = np.append(nearest[block], distances)
         order = np.lexsort((distances, rows))
         kept = order[np.flatnonzero(np.diff(rows[order], prepend=-1))[:, None] + np.arange(count)]
         indices[block], nearest[block] = columns[kept], distances[kept]

@@ -53,9 +53,8 @@ class SeriesFit:
         self.linear = LinearSolver(self._jittered, self._count)
         self._is_distinct = settings.distinct and self._count > 1
         self.history: History | None = None
-        self.features = export_features(
-            dataset, self._select_features(), self._find_states(), settings
-        )
+        selection = self._select_features()
+        self.features = export_features(dataset, selection, self._find_states(), settings)
         is_linear = self.features.components is not None and not self._is_distinct
         self.linear_deltas = self.features.deltas if is_linear else self._compute_linear_deltas()
 
@@ -150,12 +149,8 @@ class SeriesFit:
 
     @property
     def _is_narrow_table(self) -> bool:
-        return (
-            self.settings.network is None
-            and not is_image(self.dataset.recordings.row_shape)
-            and self._has_exact_linear_features
-            and self.linear.rank <= _MAX_NARROW_RANK
-        )
+        is_table = self.settings.network is None and not is_image(self.dataset.recordings.row_shape)
+        return is_table and self._has_exact_linear_features and self.linear.rank <= _MAX_NARROW_RANK
 
     def _split_pairs(self) -> list[Fold]:
         """Return the folds, or none if the series is too short to validate a network."""

@@ -79,16 +79,10 @@ def export_features(
         validation = validation._replace(deltas=np.maximum(validation.deltas, deltas))
     features = np.concatenate([chunk @ rotation.T - offset for chunk in chunks])
     mean, patterns = _regress_inputs(dataset, features)
-    kinetics = KineticsEstimator(features, dataset.pairs, dataset.recordings.window)
-    return Features(
-        model=build_feature_model(dataset.recordings.row_shape, branches, offset),
-        deltas=deltas,
-        validation=validation,
-        kinetics=kinetics.estimate_kinetics(),
-        mean=mean,
-        components=_compute_components(dataset, branches),
-        patterns=patterns,
-    )
+    estimator = KineticsEstimator(features, dataset.pairs, dataset.recordings.window)
+    model = build_feature_model(dataset.recordings.row_shape, branches, offset)
+    kinetics, components = estimator.estimate_kinetics(), _compute_components(dataset, branches)
+    return Features(model, deltas, validation, kinetics, mean, components, patterns)
 
 
 def _select_states(moments: Moments, count: int) -> np.ndarray:

@@ -4,17 +4,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from keras_powersfa._backend.threads import limit_blas_threads
-from keras_powersfa._base.fit_arguments import is_graph, require_ignorable_y
+from keras_powersfa._base.fit_arguments import require_ignorable_y, require_series
 from keras_powersfa._base.series_transformer import SeriesTransformer
 from keras_powersfa._closed_form.moments import Chunks, compute_series_moments
-from keras_powersfa._closed_form.slowness import (
-    FLOAT32_ERROR,
-    compute_whitened_deltas,
-)
+from keras_powersfa._closed_form.slowness import FLOAT32_ERROR, compute_whitened_deltas
 from keras_powersfa._data.io.lists import is_list_of_recordings
 from keras_powersfa._data.io.tensors import convert_to_numpy
 from keras_powersfa._data.series.checks import require_no_transitions, warn_about_delayed_columns
@@ -28,12 +24,6 @@ from keras_powersfa.estimator.datasets import SeriesDataset
 from keras_powersfa.estimator.pipeline import SeriesFit
 from keras_powersfa.estimator.preprocessing.bounds import Bounds, apply_bounds
 from keras_powersfa.estimator.preprocessing.outliers import exclude_outliers, make_open_bounds
-from keras_powersfa.estimator.preprocessing.scaling import (
-    Scaling,
-    fit_standard_scaling,
-    make_identity_scaling,
-    scale_uniformly,
-)
 from keras_powersfa.estimator.settings import Settings
 
 
@@ -112,6 +102,8 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         True
     """
 
+    _allows_linear = True
+
     lag: int | None = None
     window: int = 1
     distinct: bool = False
@@ -143,7 +135,8 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
                 "`GraphPowerSFA().fit(x, adjacency=graph)`."
             )
         settings = self._validate_parameters()
-        _validate_series_input(X, y, times)
+        require_ignorable_y(X, y)
+        require_series(X, times)
         series = read_series(X, self.lag, times, groups, sample_weight, self.window, "nan")
         unwindowed = get_unwindowed_series(series)
         series, bounds, outlier_rows = self._exclude_outliers(series)
@@ -234,17 +227,9 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         if self.components_ is None:
             return super()._iter_features(recordings, pairs)
         # In float64, which ill-conditioned columns need, and without the latency of Keras.
-        chunks = (
-            apply_bounds(rows, self._scaling.bounds) for rows in recordings.iter_chunks(pairs)
-        )
-        return (
-            ((rows.reshape(len(rows), -1) - self.mean_) @ self.components_.T).astype(np.float32)
-            for rows in chunks
-        )
-
-    @property
-    def _is_linear_only(self) -> bool:
-        return isinstance(self.network, str) and self.network == "linear"
+        chunks, bounds = recordings.iter_chunks(pairs), self._scaling.bounds
+        rows = (apply_bounds(chunk, bounds).reshape(len(chunk), -1) for chunk in chunks)
+        return (((x - self.mean_) @ self.components_.T).astype(np.float32) for x in rows)
 
     def _validate_parameters(self) -> Settings:
         if self.n_splits is not None:
@@ -268,34 +253,7 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
             return series, make_open_bounds(recordings, pairs, is_table), np.zeros(0, int)
         return exclude_outliers(series, per_value=is_table, fitted_bounds=fitted_bounds)
 
-    def _fit_scaling(
-        self, recordings: Recordings, pairs: PairIndex, bounds: Bounds | None
-    ) -> Scaling:
-        if not self.scale and not self._is_linear_only:
-            return make_identity_scaling(bounds)
-        is_table = self._is_table(recordings)
-        standard = fit_standard_scaling(recordings, pairs, per_value=is_table, bounds=bounds)
-        return standard if self.scale else scale_uniformly(standard)
-
     @property
     def _fitted_window(self) -> int:
         shape = self.model_.input_shape[1:]
         return shape[0] if len(shape) > len(self._row_shape) else 1
-
-
-def _validate_series_input(X: Any, y: Any, times: Any) -> None:
-    require_ignorable_y(X, y)
-    if is_graph(times) or (is_graph(X) and _is_symmetric(X)):
-        raise ValueError(
-            "`PowerSFA` takes a time series, but received a square matrix like that of a "
-            "graph. Call `GraphPowerSFA().fit(x, adjacency=graph)`."
-        )
-
-
-def _is_symmetric(square: Any) -> bool:
-    matrix = sparse.csr_array(square) if sparse.issparse(square) else square
-    if not isinstance(matrix, np.ndarray | sparse.csr_array) or matrix.dtype.kind not in "biuf":
-        return False
-    return bool(
-        matrix.min() >= 0 and matrix.max() > matrix.min() and (matrix != matrix.T).sum() == 0
-    )

@@ -61,9 +61,8 @@ class InputImportance(np.ndarray):
         top_columns = np.argsort(-importance.max(axis=0), kind="stable")[:_PLOTTED_COLUMNS]
         image = ax.imshow(importance[:, top_columns].T, cmap="Blues", vmin=0, aspect="auto")
         names = self.columns or range(importance.shape[1])
-        ax.set_yticks(
-            range(len(top_columns)), [str(names[n]) for n in top_columns], parse_math=False
-        )
+        labels = [str(names[n]) for n in top_columns]
+        ax.set_yticks(range(len(labels)), labels, parse_math=False)
         ax.set_xticks(range(len(importance)), [str(n + 1) for n in range(len(importance))])
         ax.set(xlabel="Feature", ylabel="Column")
         ax.figure.colorbar(image, ax=ax, label="Fraction of the feature's importance")

@@ -66,17 +66,10 @@ class ImpliedTimescales:
         for index, (timescales, low, high) in enumerate(values[:, order].transpose(2, 0, 1)):
             (line,) = ax.plot(lags, timescales, "o-", label=self._get_label(index))
             color, is_infinite = line.get_color(), np.isinf(timescales)
-            ax.fill_between(
-                lags, low, high.clip(max=_OFF_SCALE * top), color=color, alpha=0.25, linewidth=0
-            )
-            ax.scatter(
-                lags[is_infinite],
-                np.ones(is_infinite.sum()),
-                marker="^",
-                color=color,
-                clip_on=False,
-                transform=ax.get_xaxis_transform(),
-            )
+            high = high.clip(max=_OFF_SCALE * top)
+            ax.fill_between(lags, low, high, color=color, alpha=0.25, linewidth=0)
+            style: Any = {"marker": "^", "color": color, "transform": ax.get_xaxis_transform()}
+            ax.scatter(lags[is_infinite], np.ones(is_infinite.sum()), clip_on=False, **style)
         ax.set(xlabel=f"Lag{suffix}", ylabel=f"Timescale{suffix}", yscale="log")
         grid = np.linspace(lags[0], lags[-1], 200)
         ax.fill_between(grid, 1e-6 * grid, grid, color="0.85", zorder=0, label="Below the lag")

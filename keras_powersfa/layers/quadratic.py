@@ -55,9 +55,8 @@ class QuadraticExpansion(keras.layers.Layer):
         length_squared += ops.cast(quadratic_scale * quadratic_scale, dtype) * product_sum
         # Only a row of zeros has a length below 1.
         scaled = u * ops.cast(ops.rsqrt(ops.maximum(length_squared, 0.5)), self.compute_dtype)
-        return ops.concatenate(
-            [linear_scale * scaled, _compute_pair_products(quadratic_scale * scaled, u)], axis=-1
-        )
+        products = _compute_pair_products(quadratic_scale * scaled, u)
+        return ops.concatenate([linear_scale * scaled, products], axis=-1)
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         width = _validate_width(input_shape)

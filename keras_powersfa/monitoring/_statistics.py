@@ -62,9 +62,8 @@ class FeatureModel(NamedTuple):
         for values, matrix in ((centered, self.matrix), (steps, step_matrix)):
             features = values @ matrix.T
             for column, directions in enumerate(matrix.reshape(-1, *shape).transpose(2, 0, 1)):
-                contributions[:, column] += np.sum(
-                    (features @ linalg.orth(directions)) ** 2, axis=1
-                )
+                projections = features @ linalg.orth(directions)
+                contributions[:, column] += np.sum(projections**2, axis=1)
         if self.residual_matrix.size:
             residuals = (centered @ self.residual_matrix.T).reshape(-1, *shape)
             contributions += np.sum(residuals**2, axis=1)

@@ -96,9 +96,8 @@ def plot_features(trials: Trials, titles: Mapping[str, str]) -> Figure:
     for row_axes, network in zip(axes, networks, strict=True):
         for ax, (method, title) in zip(row_axes, titles.items(), strict=True):
             first = trials[network, method][0]
-            plots.plot_features(
-                first["features"], times=first["times"], deltas=first["feature_deltas"], ax=ax
-            )
+            features, times = first["features"], first["times"]
+            plots.plot_features(features, times=times, deltas=first["feature_deltas"], ax=ax)
             ax.set_xlabel("$t$")
             ax.set_title(
                 f"{title}, {network} network\nmean Δ {first['whitened_delta']:#.2g}, "
@@ -123,9 +122,8 @@ def plot_training_curves(trials: Trials, labels: Mapping[str, str]) -> Figure:
         plots.plot_history(curves, ax=ax)
         report.label_log_axis(ax)
         ax.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.17))
-        ax.set(
-            title=f"The {network} network", xlabel="Hundreds of steps", ylabel="Mean Δ per batch"
-        )
+        ax.set_title(f"The {network} network")
+        ax.set(xlabel="Hundreds of steps", ylabel="Mean Δ per batch")
     return figure
 
 

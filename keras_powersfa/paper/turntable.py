@@ -15,9 +15,8 @@ CREDIT = "Rendered anvil; these are not NORB photographs"
 def load_views(size: int = 96) -> Views:
     """Renders the anvil from NORB's 9 elevations and 18 azimuths, under 6 lightings."""
     elevation, azimuth, lighting = np.mgrid[30:71:5, 0:360:20, 0:6].reshape(3, -1)
-    return Views(
-        render_views(azimuth, elevation, lighting, size=size), azimuth, elevation, lighting
-    )
+    images = render_views(azimuth, elevation, lighting, size=size)
+    return Views(images, azimuth, elevation, lighting)
 
 
 def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:

@@ -50,6 +50,10 @@ class Settings:
     tanh_width: int = 500
     training: TrainingConfig = TrainingConfig(steps=800)  # noqa: RUF009
 
+    def get_series_options(self, noise_std: float) -> dict[str, Any]:
+        sizes = {"degree": self.degree, "dimension": self.dimension}
+        return {**sizes, "noise_std": noise_std, "include_sines": False}
+
 
 QUICK = Settings(
     n_steps=4000,
@@ -98,17 +102,9 @@ def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str
     return experiment.save_summary(summary)
 
 
-def _get_series_options(settings: Settings) -> dict[str, Any]:
-    return {"degree": settings.degree, "dimension": settings.dimension, "include_sines": False}
-
-
 def _run_linear_trials(experiment: Experiment, settings: Settings) -> dict[str, Any]:
-    x = trigonometric_series(
-        settings.n_steps,
-        step_size=2 * np.pi / settings.n_steps,
-        noise_std=settings.noise_std,
-        **_get_series_options(settings),
-    )
+    options = settings.get_series_options(settings.noise_std)
+    x = trigonometric_series(settings.n_steps, step_size=2 * np.pi / settings.n_steps, **options)
     linear_settings = linear.Settings(
         n_iterations=settings.n_iterations,
         feature_weights=(1,) * settings.linear_feature_count,
@@ -122,9 +118,8 @@ def _run_linear_trials(experiment: Experiment, settings: Settings) -> dict[str, 
 def _run_trial(
     settings: Settings, noise_std: float, network: str, method: str, seed: int
 ) -> dict[str, Any]:
-    series = table1.generate_distorted_series(
-        settings.n_steps, noise_std=noise_std, seed=seed, **_get_series_options(settings)
-    )
+    options = settings.get_series_options(noise_std)
+    series = table1.generate_distorted_series(settings.n_steps, seed=seed, **options)
     if network == "quadratic":
         baseline = LayerwiseSFA(settings.feature_count, unit_norm=True)
         build_model = partial(architectures.build_quadratic_network)

@@ -49,7 +49,7 @@ def emulate_tensorfloat32(monkeypatch):
             import torch
 
             patch_matmul(torch.Tensor, "__matmul__")
-    monkeypatch.setattr(stack, "_cache", {})
+    monkeypatch.setattr(stack, "_get_cached_functions", stack.StackFunctions)
     is_matmul_rounded.cache_clear()
     assert is_matmul_rounded()
     yield

@@ -99,10 +99,10 @@ def test_fits_are_repeatable_share_a_trainer_and_leave_global_seeds_alone():
     states = random.getstate(), np.random.get_state()  # noqa: NPY002
     sfa = make_estimator(n_splits=2, max_epochs=2)
     first = sfa.fit(X).transform(test_rows)
-    trainers = list(stack._cache.values())
+    miss_count = stack._get_cached_functions.cache_info().misses
     make_estimator(n_splits=2, lag=3, random_state=1).fit(X)
     np.testing.assert_array_equal(first, clone(sfa).fit(X).transform(test_rows))
-    assert list(stack._cache.values()) == trainers
+    assert stack._get_cached_functions.cache_info().misses == miss_count
     np.testing.assert_equal((random.getstate(), np.random.get_state()), states)  # noqa: NPY002
     assert compute_correlations(first[:, :1], sine)[0] > 0.99
     assert len(sfa.history_["loss"]) == len(sfa.history_["val_slowness"]) == 2

@@ -107,11 +107,9 @@ def require_finite(
         row, *column_index = np.argwhere(~(np.abs(chunk) <= _MAX_FLOAT32))[0].tolist()
         value = chunk[(row, *column_index)]
         column = column_index[0] if len(column_index) == 1 else tuple(column_index)
-        description = (
-            "NaN (a missing value)" if np.isnan(value) else f"{value} (infinity in float32)"
-        )
+        text = "NaN (a missing value)" if np.isnan(value) else f"{value} (infinity in float32)"
         raise ValueError(
-            f"Found {description} in {source_name}, row {start + row}, column "
+            f"Found {text} in {source_name}, row {start + row}, column "
             f"{columns[column_index[0]] if columns else column!r}. Impute such values (for "
             "example with `DataFrame.interpolate`), or drop their rows and pass `times=`, so that "
             "no pair spans the gap."

@@ -15,10 +15,8 @@ def convert_to_numpy(values: Any) -> Any:
         values = values.detach().cpu()
         if "sparse" in str(values.layout):
             values = values.to_sparse_coo().coalesce()
-            return sparse.coo_array(
-                (convert_to_numpy(values.values()), tuple(convert_to_numpy(values.indices()))),
-                values.shape,
-            )
+            data, indices = convert_to_numpy([values.values(), values.indices()])
+            return sparse.coo_array((data, tuple(indices)), values.shape)
         return (values.float() if "bfloat16" in str(values.dtype) else values).numpy()
     if isinstance(values, list | tuple) and values and hasattr(values[0], "detach"):
         return [*map(convert_to_numpy, values)]

@@ -38,10 +38,8 @@ def warn_about_delayed_columns(series: Series) -> None:
     earlier, later = _normalize_columns(earlier), _normalize_columns(later[:, tested_columns])
     distances = 1 - later.T @ earlier
     self_distances = distances[np.arange(len(tested_columns)), tested_columns][:, None]
-    matches = np.argwhere(
-        (distances < _MAX_RELATIVE_DISTANCE * self_distances) & (self_distances > 1e-8)
-    )
-    if matches.size:
+    is_copy = (distances < _MAX_RELATIVE_DISTANCE * self_distances) & (self_distances > 1e-8)
+    if len(matches := np.argwhere(is_copy)):
         names = recordings.columns or range(recordings.row_size)
         warn(
             f"Column {names[tested_columns[matches[0, 0]]]!r} is a delayed copy of column "

@@ -143,10 +143,8 @@ def _apply_sample_weight(
             "logarithms, pass `numpy.exp(w - w.max())`."
         )
     pairs = pairs.apply_weights(weights)
-    pair_weights = pairs.get_pair_weights(np.arange(pairs.row_count))
-    effective_pair_count = (
-        0 if pair_weights is None else pair_weights.sum() ** 2 / (pair_weights @ pair_weights)
-    )
+    kept = pairs.get_pair_weights(np.arange(pairs.row_count))
+    effective_pair_count = 0 if kept is None else kept.sum() ** 2 / (kept @ kept)
     if has_too_few_pairs(effective_pair_count, max_segment_length):
         raise ValueError(
             "`sample_weight` leaves too few pairs: nearly all weights are zero or negligible "
@@ -158,25 +156,21 @@ def _apply_sample_weight(
 
 def _warn_if_time_is_second_axis(recordings: Recordings, pairs: PairIndex) -> None:
     """Distinguish (trials, time, channels) from a grayscale video by autocorrelation per axis."""
-    earlier_rows, later_rows = pairs.get_evenly_spaced_pairs(_AXIS_CHECK_PAIR_COUNT)
-    if len(earlier_rows) < 2 or recordings.row_shape[0] < 2:
+    pair_rows = pairs.get_evenly_spaced_pairs(_AXIS_CHECK_PAIR_COUNT)
+    if len(pair_rows[0]) < 2 or recordings.row_shape[0] < 2:
         return
-    earlier, later = (
-        recordings.take_rows(rows).astype(np.float32) for rows in (earlier_rows, later_rows)
-    )
+    earlier, later = (recordings.take_rows(rows).astype(np.float32) for rows in pair_rows)
     mean = (earlier + later).mean(axis=0) / 2
     centered = later - mean
     variance = np.mean(centered**2 + (earlier - mean) ** 2, axis=(0, 1)) / 2
     if not variance.any():
         return
-    first_axis_correlation, second_axis_correlation = (
+    first_correlations, second_correlations = (
         1 - np.mean(differences**2, axis=(0, 1))[variance > 0] / variance[variance > 0] / 2
         for differences in (later - earlier, np.diff(centered, axis=1))
     )
-    if (
-        first_axis_correlation.mean() < _MAX_UNORDERED_CORRELATION
-        and second_axis_correlation.max() > _MIN_ORDERED_CORRELATION
-    ):
+    is_unordered = first_correlations.mean() < _MAX_UNORDERED_CORRELATION
+    if is_unordered and second_correlations.max() > _MIN_ORDERED_CORRELATION:
         warn(
             f"The data of shape {(recordings.row_count, *recordings.row_shape)} changes slowly "
             "along its second axis, but time must be the first. If it is (trials, time, channels) "

@@ -96,9 +96,8 @@ class PairIndex:
 
     def get_evenly_spaced_pairs(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the earlier and the later row indices of up to `count` evenly spaced pairs."""
-        earlier, later = self.find_pairs_ending_at(
-            np.unique(np.linspace(0, self.row_count - 1, count, dtype=int))
-        )
+        indices = np.unique(np.linspace(0, self.row_count - 1, count, dtype=int))
+        earlier, later = self.find_pairs_ending_at(indices)
         return self.get_rows(earlier), self.get_rows(later)
 
     def find_pairs_ending_at(self, paired_row_indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -45,9 +45,8 @@ class Windows(Recordings):
         """
         jittered = copy.copy(self)
         jittered.max_lag_jitter, jittered._lag = max_lag_jitter, lag
-        jittered._jitter = np.random.default_rng(0).integers(
-            max_lag_jitter + 1, size=self.row_count, dtype="int32"
-        )
+        rng = np.random.default_rng(0)
+        jittered._jitter = rng.integers(max_lag_jitter + 1, size=self.row_count, dtype="int32")
         return jittered
 
     def read_range(self, start: int, stop: int) -> np.ndarray:

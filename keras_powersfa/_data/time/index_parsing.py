@@ -103,10 +103,8 @@ def _find_time_level(index: Any, default: int | None) -> int | None:
     """
     levels = range(index.nlevels)
     numeric_levels = [n for n in levels if index.levels[n].dtype.kind in "iuf"]
-    candidates = [n for n in levels if contains_timestamps(index.levels[n])] or [
-        n for n in numeric_levels if _contains_word(index.names[n], _TIME_WORDS)
-    ]
-    if candidates:
+    named_levels = [n for n in numeric_levels if _contains_word(index.names[n], _TIME_WORDS)]
+    if candidates := [n for n in levels if contains_timestamps(index.levels[n])] or named_levels:
         *outer_levels, level = candidates
         is_certain = all(_is_refinement(index, level, outer) for outer in outer_levels)
     elif numeric_levels and index.is_unique:
@@ -139,11 +137,8 @@ def _find_step_levels(index: Any, level: int) -> list[int]:
         is_plausible = is_counter or _contains_word(name, _TEMPORAL_WORDS)
         return is_plausible and not _is_row_counter(index, other)
 
-    return [
-        n
-        for n in range(index.nlevels)
-        if n != level and may_count_steps(n) and not _is_refinement(index, level, n)
-    ]
+    others = [n for n in range(index.nlevels) if n != level]
+    return [n for n in others if may_count_steps(n) and not _is_refinement(index, level, n)]
 
 
 def _find_clearer_levels(index: Any, level: int) -> list[int]:

@@ -80,9 +80,8 @@ def get_float32_resolution(timestamps: np.ndarray, intervals: np.ndarray) -> flo
     max_timestamp = np.abs(timestamps).max()
     resolution = float(np.spacing(np.float32(max_timestamp)))
     duplicate_count = np.count_nonzero(intervals == 0)
-    if duplicate_count and resolution >= np.abs(intervals[np.abs(intervals) > 0]).min(
-        initial=np.inf
-    ):
+    sizes = np.abs(intervals)
+    if duplicate_count and resolution >= sizes.min(where=sizes > 0, initial=np.inf):
         raise ValueError(
             f"The timestamps were rounded to float32, whose resolution is {resolution:g} near "
             f"{max_timestamp:g}: {duplicate_count} rows repeat the timestamp of the previous row. "
@@ -109,9 +108,8 @@ def find_gaps(
         ValueError: If the timestamps do not lie on a grid with one sampling rate.
     """
     min_interval, max_interval = np.fmin.reduce(intervals), np.fmax.reduce(intervals)
-    if np.isnan(min_interval) or (
-        min_interval > 0 and max_interval <= (1 + _RATE_TOLERANCE) * min_interval
-    ):
+    is_constant = min_interval > 0 and max_interval <= (1 + _RATE_TOLERANCE) * min_interval
+    if is_constant or np.isnan(min_interval):
         return np.zeros(0, int)
     if min_interval < 0:
         # Slowness is invariant under time reversal, so a group may be stored in descending order.
@@ -293,10 +291,8 @@ def _require_single_rate(
     if degrees_of_freedom > 0:
         sum_of_squares = max(regular_intervals @ regular_intervals - counts @ means**2, 0)
         variance = sum_of_squares / degrees_of_freedom
-        standard_errors = np.sqrt(
-            variance / np.maximum(counts, 1) + variance / counts[reference_block]
-        )
-        excess = np.abs(means - reference_interval) - _RATE_STANDARD_ERRORS * standard_errors
+        errors = np.sqrt(variance / np.maximum(counts, 1) + variance / counts[reference_block])
+        excess = np.abs(means - reference_interval) - _RATE_STANDARD_ERRORS * errors
         has_other_rate = (counts > 1) & (excess > _RATE_TOLERANCE * reference_interval)
         if has_other_rate.any():
             block = int(np.argmax(has_other_rate * counts))

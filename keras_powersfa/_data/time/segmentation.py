@@ -77,10 +77,8 @@ def find_segments(
         start, stop = recording_starts[index : index + 2].tolist()
         if stop == start:
             continue
-        name = f"recording {index}"
-        row_times, codes = _read_metadata(
-            recording, stop - start, times[index], groups[index], name
-        )
+        name, length = f"recording {index}", stop - start
+        row_times, codes = _read_metadata(recording, length, times[index], groups[index], name)
         order, starts = (None, None) if codes is None else _sort_by_group(codes)
         has_groups |= codes is not None
         starts_by_recording.append([start] if starts is None else start + starts)
@@ -88,7 +86,7 @@ def find_segments(
             row_order = np.arange(row_count) if row_order is None else row_order
             row_order[start:stop] = start + order
         if row_times is not None:
-            timestamps = convert_timestamps(row_times, stop - start, name)
+            timestamps = convert_timestamps(row_times, length, name)
             timestamps = timestamps if order is None else timestamps[order]
             intervals[start:stop] = _compute_group_intervals(timestamps, starts, row_times)
             time_unit = "s" if timestamps.dtype.kind in "Mm" else None
@@ -112,14 +110,9 @@ def find_segments(
         metadata_effects["groups"] = len(group_starts) > len(starts_by_recording)
     if time_unit != "rows":
         metadata_effects["times"] = bool(len(gaps) or (intervals < 0).any())
-    return Segmentation(
-        segments=segments,
-        row_order=_reverse_descending_segments(segments, intervals, row_order),
-        gap_count=len(gaps),
-        time_step=compute_mean_interval(intervals),
-        time_unit=time_unit,
-        metadata_effects=metadata_effects,
-    )
+    row_order = _reverse_descending_segments(segments, intervals, row_order)
+    time_step = compute_mean_interval(intervals)
+    return Segmentation(segments, row_order, len(gaps), time_step, time_unit, metadata_effects)
 
 
 def _reverse_descending_segments(

@@ -60,9 +60,7 @@ def convert_timestamps(times: Any, row_count: int, source_name: str) -> np.ndarr
             elif hasattr(getattr(first, "freq", None), "n"):
                 timestamps = np.array([period.ordinal for period in timestamps])
             else:
-                timestamps = np.array(
-                    [_normalize_timestamp(timestamp) for timestamp in timestamps], "datetime64[us]"
-                )
+                timestamps = np.array([*map(_normalize_timestamp, timestamps)], "datetime64[us]")
         except (TypeError, ValueError) as error:
             raise ValueError(
                 f"The timestamps of {source_name} must be numbers or datetimes ({error}). "

@@ -1,6 +1,7 @@
 """Describes a network and how to train it."""
 
 import random
+from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 import keras
@@ -17,7 +18,7 @@ LONG_EPOCH_STEPS = 100
 _RUN_LENGTH = 4
 
 
-class Architecture(Protocol):
+class Architecture(Hashable, Protocol):
     """The trainable layers, whose outputs are the hidden units that the readout combines.
 
     Two architectures are equal if their backbones differ only in their variables.

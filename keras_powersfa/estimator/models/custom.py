@@ -13,10 +13,7 @@ from keras import layers
 from keras_powersfa._backend import private
 from keras_powersfa._backend.inference import run_inference
 from keras_powersfa._closed_form.moments import Moments
-from keras_powersfa._closed_form.slowness import (
-    FLOAT32_ERROR,
-    compute_whitening_matrix,
-)
+from keras_powersfa._closed_form.slowness import FLOAT32_ERROR, compute_whitening_matrix
 from keras_powersfa.estimator.datasets import Dataset
 from keras_powersfa.estimator.models import blocks
 from keras_powersfa.estimator.models.config import LONG_EPOCH_STEPS, ModelConfig, TrainingConfig
@@ -89,9 +86,9 @@ def configure_custom_network(
     frozen = [hash(weight.numpy().tobytes()) for weight in nested[0].non_trainable_weights]
     fingerprint = len(linear), *map(id, nested), *configs, *frozen
     network = CustomNetwork(settings.network, row_shape, training.output_count, linear, fingerprint)
-    rows = dataset.recordings.take_rows(dataset.sample_rows(training.batch_size))
+    inputs = dataset.read_inputs(dataset.sample_rows(training.batch_size))
     backbone = network.build_backbone(random.Random(settings.seed))
-    units = run_inference(backbone, dataset.preprocess_rows(rows))[:, len(linear) :]
+    units = run_inference(backbone, inputs)[:, len(linear) :]
     rank = len(compute_whitening_matrix(Moments.from_rows(units), FLOAT32_ERROR))
     require_rank(rank, settings)
     training = training._replace(output_count=min(training.output_count, len(linear) + rank))

@@ -6,7 +6,6 @@ import keras
 import numpy as np
 from keras import layers
 
-from keras_powersfa._backend.inference import run_inference
 from keras_powersfa.estimator.branches import Branch
 from keras_powersfa.estimator.models.blocks import concatenate_units, flatten_units, project_units
 from keras_powersfa.estimator.preprocessing.scaling import Scaling
@@ -26,12 +25,10 @@ def build_feature_model(
     def apply_models(models: tuple[keras.Model, ...]) -> keras.KerasTensor:
         return models[-1](apply_models(models[:-1])) if models else inputs
 
-    units = concatenate_units(
-        [flatten_units(apply_models(tuple(filter(None, b.models)))) for b in branches]
-    )
+    parts = [flatten_units(apply_models(tuple(filter(None, b.models)))) for b in branches]
     whitening = Whitening(dtype="float32", name="whitening")
     readout = np.hstack([branch.matrix for branch in branches])
-    outputs = whitening(project_units("readout", units, readout, -mean))
+    outputs = whitening(project_units("readout", concatenate_units(parts), readout, -mean))
     whitening.set_statistics(np.zeros(len(mean)), np.eye(len(mean)))
     return keras.Model(inputs, outputs, name=FEATURE_MODEL_NAME)
 
@@ -39,19 +36,11 @@ def build_feature_model(
 def prepend_scaling(feature_model: keras.Model, scaling: Scaling) -> keras.Model:
     """Return the model of raw rows. `Normalization` would clip standard deviations at 1e-7."""
     inputs = keras.Input(feature_model.input_shape[1:], dtype="float32")
-    bounded = inputs
-    if scaling.bounds is not None:
-        layer = BoundedInput(
-            scaling.bounds.fill.shape, codes_only=True, dtype="float32", name="bounds"
-        )
+    bounded, bounds = inputs, scaling.bounds
+    if bounds is not None:
+        layer = BoundedInput(bounds.fill.shape, codes_only=True, dtype="float32", name="bounds")
         bounded = layer(inputs)
-        layer.set_weights(list(scaling.bounds))
+        layer.set_weights(list(bounds))
     centered = layers.Rescaling(1.0, (-scaling.mean).tolist(), dtype="float32")(bounded)
     scaled = layers.Rescaling(scaling.factor.tolist(), dtype="float32")(centered)
-    return make_exportable(keras.Model(inputs, feature_model(scaled), name="power_sfa"))
-
-
-def make_exportable(model: keras.Model) -> keras.Model:
-    """Call `model` once, which Keras requires before an export to ONNX."""
-    run_inference(model, np.zeros((1, *model.input_shape[1:]), np.float32))
-    return model
+    return keras.Model(inputs, feature_model(scaled), name="power_sfa")

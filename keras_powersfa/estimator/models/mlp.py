@@ -61,9 +61,8 @@ class Mlp:
 
     def build_backbone(self, rng: random.Random) -> keras.Model:
         inputs = keras.Input((self.input_count,), dtype="float32")
-        hidden = extended = blocks.concatenate_units(
-            [inputs, *self._build_fourier_features(inputs, rng)]
-        )
+        fourier_features = self._build_fourier_features(inputs, rng)
+        hidden = extended = blocks.concatenate_units([inputs, *fourier_features])
         for index in range(_DEPTH):
             gain = 1.0 if index else self.input_gain
             layer = blocks.make_dense(rng, f"hidden_{index}", self.width, "gelu", gain=gain)

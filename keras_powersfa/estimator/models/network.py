@@ -46,6 +46,5 @@ def encode_dataset(
         chunk_size = get_chunk_size(row_size, config.training.batch_size)
     else:
         chunk_size = get_inference_chunk_size(row_size)
-    return replace(dataset, chunk_size=chunk_size).attach_encoder(
-        config.encoder, MAX_CACHED_VALUES // encoder_count
-    )
+    max_values = MAX_CACHED_VALUES // encoder_count
+    return replace(dataset, chunk_size=chunk_size).attach_encoder(config.encoder, max_values)

@@ -22,19 +22,17 @@ def build_product_model(features: np.ndarray, deltas: np.ndarray, chunks: Chunks
         chunks: The training inputs. Factors are clipped to their range, so none extrapolates.
     """
     first, second = np.triu_indices(len(features))
-    order = np.argsort(deltas[first] + deltas[second], kind="stable")
+    count = _PRODUCTS_PER_FEATURE * len(features)
+    order = np.argsort(deltas[first] + deltas[second], kind="stable")[:count]
     extremes = np.array([(y.min(axis=1), y.max(axis=1)) for y in (features @ x.T for x in chunks)])
     low, high = extremes.min(axis=(0, 1)), extremes.max(axis=(0, 1))
     centers, radii = (high + low) / 2, np.where(high > low, (high - low) / 2, 1)
     inputs = keras.Input(features.shape[1:], dtype="float32")
-    clipped = project_units(
-        "range", inputs, features / radii[:, None], -centers / radii, "hard_tanh"
-    )
+    scaled = features / radii[:, None]
+    clipped = project_units("range", inputs, scaled, -centers / radii, activation="hard_tanh")
     factors = [
         project_units(name, clipped, np.diag(radii)[indices], centers[indices])
-        for name, all_indices in (("first_factor", first), ("second_factor", second))
-        for indices in [all_indices[order[: _PRODUCTS_PER_FEATURE * len(features)]]]
+        for name, indices in (("first_factor", first[order]), ("second_factor", second[order]))
     ]
-    return keras.Model(
-        inputs, concatenate_units([inputs, layers.Multiply(dtype="float32")(factors)])
-    )
+    products = layers.Multiply(dtype="float32")(factors)
+    return keras.Model(inputs, concatenate_units([inputs, products]))

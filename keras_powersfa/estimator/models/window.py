@@ -64,12 +64,9 @@ class WindowNetwork:
 
         frames = _extract_frames(centered, stride, _STRIDES_PER_FILTER)
         amplitudes = pool()(dense("filters", self.filter_count, "relu", use_bias=False)(frames))
-        levels = concatenate_units(
-            [keras.ops.log(amplitudes + _MIN_AMPLITUDE), *_build_bands(centered)]
-        )
-        levels = layers.GaussianNoise(
-            _LOG_AMPLITUDE_NOISE, seed=draw_seed(rng), dtype="float32", name="level_noise"
-        )(levels)
+        levels = [keras.ops.log(amplitudes + _MIN_AMPLITUDE), *_build_bands(centered)]
+        options = {"seed": draw_seed(rng), "dtype": "float32", "name": "level_noise"}
+        levels = layers.GaussianNoise(_LOG_AMPLITUDE_NOISE, **options)(concatenate_units(levels))
 
         deep = _extract_frames(centered, stride, math.ceil(_DEEP_RECEPTIVE_FIELD / stride))
         deep = dense("hidden_0", _DEEP_WIDTH, "gelu")(deep)
@@ -114,9 +111,8 @@ def _build_bands(signals: KerasTensor) -> list[KerasTensor]:
 
     reshape = partial(layers.Reshape, dtype="float32")
     frames = _extract_frames(signals, stride, _STRIDES_PER_FILTER)
-    frames = layers.Permute((3, 1, 2), dtype="float32")(
-        reshape((-1, length, channel_count))(frames)
-    )
+    frames = reshape((-1, length, channel_count))(frames)
+    frames = layers.Permute((3, 1, 2), dtype="float32")(frames)
     squares = keras.ops.square(project_units("bands", frames, kernels))
     powers = keras.ops.mean(reshape((channel_count, -1, length // 2))(squares), axis=2)
     return [flatten_units(keras.ops.log(powers + _MIN_AMPLITUDE**2) / 2)]

@@ -29,10 +29,6 @@ class Scaling:
         return np.multiply(centered, self.factor, out=np.empty(centered.shape, np.float32))
 
 
-def make_identity_scaling(bounds: Bounds | None) -> Scaling:
-    return Scaling(np.zeros(1), np.ones(1), bounds)
-
-
 def is_channels_first(row_shape: tuple[int, ...]) -> bool:
     return len(row_shape) == 3 and row_shape[0] <= _MAX_LEADING_CHANNELS < min(row_shape[1:])
 
@@ -62,11 +58,8 @@ def fit_standard_scaling(
     bounds: Bounds | None = None,
 ) -> Scaling:
     """Scale to zero mean and unit variance: each value of a row, or else each image channel."""
-    chunks = (
-        group_by_channel(apply_bounds(rows, bounds), per_value)
-        for rows in recordings.iter_chunks(pairs)
-    )
-    moments = compute_column_moments(chunks)
+    chunks = (apply_bounds(rows, bounds) for rows in recordings.iter_chunks(pairs))
+    moments = compute_column_moments(group_by_channel(rows, per_value) for rows in chunks)
     mean, deviation = moments.mean, np.sqrt(moments.covariance)
     varies = deviation > get_rounding_error(recordings.dtype, computed=False) * np.abs(mean)
     if not varies.any():

@@ -19,16 +19,11 @@ class Alignment(NamedTuple):
 
     def pool_moments(self, validation: list[list[Moments]]) -> list[Moments]:
         """Return the out-of-fold moments of each group, given those of each member's units."""
-        aligned = [
-            [
-                # The signs of these features do not matter, so they need no `head`.
-                replace(
-                    group, mean=group.mean - mean, head=group.head[:1], allows_few_pairs=True
-                ).project(matrix)
-                for group in groups
-            ]
-            for groups, matrix, mean in zip(validation, self.matrices, self.means, strict=True)
-        ]
+        aligned = []
+        for groups, matrix, mean in zip(validation, self.matrices, self.means, strict=True):
+            # The signs of these features do not matter, so they need no `head`.
+            centered = [replace(g, mean=g.mean - mean, head=g.head[:1]) for g in groups]
+            aligned.append([replace(g, allows_few_pairs=True).project(matrix) for g in centered])
         return [merge_moments(list(group)) for group in zip(*aligned, strict=True)]
 
 
@@ -51,9 +46,8 @@ def align_members(samples: list[np.ndarray], matrices: list[np.ndarray]) -> Alig
         whitened.append(whitening.T @ matrix)
         outputs.append(values @ whitening)
     stacked, widths = np.hstack(outputs), list(map(len, whitened))
-    variances, axes = (
-        part[..., -max(widths) :] for part in np.linalg.eigh(stacked.T @ stacked / len(stacked))
-    )
+    variances, axes = np.linalg.eigh(stacked.T @ stacked / len(stacked))
+    leading = (axes * np.sqrt(variances.clip(0)))[:, -max(widths) :]
     # The covariance of whitened outputs with a whitened component is the regression coefficient.
-    coefficients = np.split(axes * np.sqrt(variances), np.cumsum(widths)[:-1])
+    coefficients = np.split(leading, np.cumsum(widths)[:-1])
     return Alignment([c.T @ w for c, w in zip(coefficients, whitened, strict=True)], means)

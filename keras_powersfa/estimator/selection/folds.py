@@ -72,14 +72,8 @@ def make_folds(
         edges = np.rint(edges * pairs.pair_count / period_count).astype(int)
         first, stop = edges[:, :-1].ravel(), edges[:, 1:].ravel()
         blocks = np.c_[pairs.get_start_indices(first), pairs.get_start_indices(stop - 1) + 1]
-        folds.append(
-            Fold(
-                training=pairs.filter_by_start_index(
-                    blocks + np.array([-span, span]), inside=False
-                ),
-                validation=pairs.filter_by_start_index(blocks, inside=True),
-                groups=[blocks[index::group_count] for index in range(group_count)],
-            )
-        )
+        training = pairs.filter_by_start_index(blocks + np.array([-span, span]), inside=False)
+        groups = [blocks[index::group_count] for index in range(group_count)]
+        folds.append(Fold(training, pairs.filter_by_start_index(blocks, inside=True), groups))
     # With a lag near the length of a period, the margins leave too few pairs to train on.
     return folds if min(4 * fold.training.pair_count for fold in folds) >= pairs.pair_count else []

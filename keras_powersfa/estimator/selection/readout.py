@@ -135,9 +135,8 @@ def _compute_concentration(groups: list[Moments], features: np.ndarray) -> np.nd
     """
     counts = np.array([group.count for group in groups])[:, None, None]
     sums = counts * (np.array([group.mean for group in groups]) @ features.T)[:, None]
-    squares = (
-        features @ np.array([g.scatter for g in groups]) @ features.T + sums.mT @ sums / counts
-    )
+    scatters = features @ np.array([group.scatter for group in groups]) @ features.T
+    squares = scatters + sums.mT @ sums / counts
     others = 1 - np.eye(len(groups))  # Subtracting from the total would lose light groups.
     counts, sums, squares = (np.tensordot(others, part, 1) for part in (counts, sums, squares))
     variances, axes = np.linalg.eigh((squares - sums.mT @ sums / counts) / counts)
@@ -161,21 +160,19 @@ def select_readout(members: list[MemberStatistics], count: int, min_count: int =
 
     Candidates of a rank below `min_count` come last.
     """
-    return min(
-        _iter_candidates(members, count),
-        key=lambda readout: (len(readout.features) < min_count, readout.score),
-    )
+    candidates = _iter_candidates(members, count)
+    return min(candidates, key=lambda readout: (len(readout.features) < min_count, readout.score))
 
 
 def _iter_candidates(members: list[MemberStatistics], count: int) -> Iterator[Readout]:
     """Yield readouts of the trained outputs, and of all units per ridge."""
     width = len(members[0].trained_readout)
-    options = [[_solve_in_span(member.training, member.trained_readout) for member in members]]
-    for ridge in _RIDGES:
-        options.append(
-            [solve_regularized_sfa(m.training, ridge, width, m.linear_count) for m in members]
-        )
-    for matrices in options:
+    trained = [_solve_in_span(member.training, member.trained_readout) for member in members]
+    refitted = [
+        [solve_regularized_sfa(m.training, ridge, width, m.linear_count) for m in members]
+        for ridge in _RIDGES
+    ]
+    for matrices in [trained, *refitted]:
         # With `count` features per member, the training pairs alone choose the features. That is
         # better where few pairs are held out.
         for size in (count, width) if all(map(len, matrices)) else ():

@@ -48,12 +48,9 @@ def make_row_reader(datasets: Sequence[Dataset]) -> Callable[[np.ndarray], Tenso
 
     Encoded rows that are held in memory move to the device once. Others are read for each batch.
     """
-
-    def read_inputs(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
-        return dataset.preprocess_rows(dataset.recordings.take_rows(rows))
-
     arrays = [dataset.encoded_rows for dataset in datasets if dataset.encoded_rows is not None]
     if len(arrays) < len(datasets):
+        read_inputs = Dataset.read_inputs
         return lambda rows: ops.convert_to_tensor(np.stack(list(map(read_inputs, datasets, rows))))
     is_shared = all(array is arrays[0] for array in arrays)
     table = ops.convert_to_tensor(arrays[0] if is_shared else np.concatenate(arrays))

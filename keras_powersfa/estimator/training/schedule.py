@@ -54,9 +54,8 @@ class Schedule(Generic[State]):
 
     def get_rates(self, epoch: int, step_count: int) -> np.ndarray:
         if epoch < self._warm_up_epochs:
-            return np.full(
-                step_count, self._peak_rate * _WARM_UP_FACTOR ** (self._warm_up_epochs - epoch)
-            )
+            factor = _WARM_UP_FACTOR ** (self._warm_up_epochs - epoch)
+            return np.full(step_count, self._peak_rate * factor)
         elapsed = epoch - self.decay_epochs.start + np.arange(step_count) / step_count
         return self._peak_rate * (1 - np.maximum(elapsed, 0) / len(self.decay_epochs))
 

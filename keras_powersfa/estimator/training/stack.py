@@ -1,7 +1,7 @@
 """Networks of one architecture, which one compiled step trains side by side."""
 
 import random
-import threading
+from functools import lru_cache
 from typing import NamedTuple
 
 import keras
@@ -15,8 +15,6 @@ from keras_powersfa.estimator.models.network import Network
 from keras_powersfa.estimator.training.muon import update_matrices, update_vectors
 from keras_powersfa.estimator.training.objective import compute_output_gradient
 from keras_powersfa.losses import LogSlownessLoss, PenalizedSlownessLoss
-
-_CACHE_SIZE = 4
 
 
 class StackState(NamedTuple):
@@ -113,25 +111,19 @@ class StackFunctions:
         """Return a scalar that has the gradient of the summed losses of all networks."""
         if self._training.whitens_batches:
             is_logarithmic = self._training.loss is LogSlownessLoss
-            gradient = compute_output_gradient(
-                ops.stop_gradient(outputs), pair_weights, is_logarithmic
-            )
-            return ops.sum(outputs * gradient)
+            values = ops.stop_gradient(outputs)
+            return ops.sum(outputs * compute_output_gradient(values, pair_weights, is_logarithmic))
         # Each run is one pair, and so a clip of length 2.
         loss = PenalizedSlownessLoss(time_axis=1, dtype="float32")
         clips = ops.reshape(outputs, (outputs.shape[0], -1, 2, outputs.shape[2]))
         return ops.sum(map_leading_axis(lambda y, w: loss(y, y, w), clips, pair_weights[:, ::2]))
 
 
-_cache: dict[tuple, StackFunctions] = {}
-_cache_lock = threading.Lock()
+# Compiling is slow and leaks memory.
+_get_cached_functions = lru_cache(maxsize=4)(StackFunctions)
 
 
-def get_stack_functions(config: ModelConfig, network_count: int) -> StackFunctions:
-    """Reuse the functions of earlier fits, since compiling is slow and leaks memory."""
-    key = config.architecture, config.training._replace(learning_rate=0), network_count
-    with _cache_lock:
-        _cache[key] = _cache.pop(key) if key in _cache else StackFunctions(config)
-        if len(_cache) > _CACHE_SIZE:
-            del _cache[next(iter(_cache))]
-        return _cache[key]
+def get_stack_functions(config: ModelConfig) -> StackFunctions:
+    """Reuse the functions of earlier fits, which may differ in what the step does not read."""
+    training = config.training._replace(learning_rate=0)
+    return _get_cached_functions(config._replace(encoder=None, linear_count=0, training=training))

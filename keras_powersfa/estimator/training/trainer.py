@@ -35,7 +35,7 @@ def train_networks(
 ) -> History:
     """Train `networks` in place, each on its own results of `encode_dataset`."""
     models, training = [network.model for network in networks], config.training
-    functions = get_stack_functions(config, len(models))
+    functions = get_stack_functions(config)
     # The whiteness penalty compares different runs, so it needs many short ones.
     options = {} if training.whitens_batches else {"run_length": 2}
     # Larger batches would only repeat rows. Powers of two let other fits reuse the compiled step.

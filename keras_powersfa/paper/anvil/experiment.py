@@ -40,24 +40,16 @@ class Settings:
         options: Further arguments of `PowerSFA`, and of `HierarchicalSFA`.
     """
 
-    n_seeds: int
-    training_frames: int
-    scored_frames: int
-    appendix_c: TrainingConfig
-    sweep: TrainingConfig
-    sweep_outputs: tuple[int, ...]
+    n_seeds: int = 3
+    training_frames: int = 50_000
+    scored_frames: int = 4_000
+    appendix_c: TrainingConfig = TrainingConfig(400, batch_size=80, epoch_steps=40)  # noqa: RUF009
+    sweep: TrainingConfig = TrainingConfig(300, 256, 3e-3, clipnorm=1.0, epoch_steps=30)  # noqa: RUF009
+    sweep_outputs: tuple[int, ...] = (8, 32, 128, 512)
     n_outputs: int = 16
     options: tuple[dict[str, Any], dict[str, Any]] = {}, {}
 
 
-FULL = Settings(
-    n_seeds=3,
-    training_frames=50_000,
-    scored_frames=4_000,
-    appendix_c=TrainingConfig(400, batch_size=80, epoch_steps=40),
-    sweep=TrainingConfig(300, batch_size=256, learning_rate=3e-3, clipnorm=1.0, epoch_steps=30),
-    sweep_outputs=(8, 32, 128, 512),
-)
 QUICK = Settings(
     n_seeds=1,
     training_frames=20_000,
@@ -80,7 +72,7 @@ def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str
     Returns:
         The contents of `results.json`.
     """
-    settings = QUICK if quick else FULL
+    settings = QUICK if quick else Settings()
     experiment = Experiment("anvil", out, settings)
     sample_walks = partial(make_walks, settings.training_frames, settings.scored_frames)
 

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 from keras import layers
+from keras.callbacks import LambdaCallback
 from numpy.polynomial.chebyshev import chebvander2d
 from numpy.typing import NDArray
 
@@ -97,12 +98,9 @@ def run_estimator_trial(
     start_time = time.perf_counter()
     estimator.fit(video)
     fit_seconds = time.perf_counter() - start_time
-    labelled_features = estimator.transform(cameras.training(walks.labelled))
-    test_features = estimator.transform(cameras.test(walks.test))
-    scores = [
-        _score_features(labelled_features[:, :count], test_features[:, :count], walks)
-        for count in output_counts
-    ]
+    labelled = estimator.transform(cameras.training(walks.labelled))
+    test = estimator.transform(cameras.test(walks.test))
+    scores = [_score_features(labelled[:, :n], test[:, :n], walks) for n in output_counts]
     sweep = [{key: score[key] for key in ("n_outputs", "x", "y", "angle")} for score in scores[1:]]
     return {**scores[0], "sweep": sweep, "fit_seconds": fit_seconds}
 
@@ -129,14 +127,12 @@ def _render_scaled(camera: Camera, poses: Poses) -> NDArray[np.float32]:
 def _train_network(
     model: keras.Model, poses: Poses, camera: Camera, config: TrainingConfig
 ) -> dict[str, Any]:
-    epoch_end_times = []
-    timer = keras.callbacks.LambdaCallback(
-        on_epoch_end=lambda *_: epoch_end_times.append(time.perf_counter())
-    )
+    end_times = []
+    timer = LambdaCallback(on_epoch_end=lambda *_: end_times.append(time.perf_counter()))
     make_batches = partial(SeriesBatches, poses, run_length=2, transform=camera)
     loss = config.train_model(model, make_batches, callbacks=[timer])
     # Differences of end times exclude the first epoch, which includes compilation.
-    epoch_seconds = float(np.median(np.diff(epoch_end_times)))
+    epoch_seconds = float(np.median(np.diff(end_times)))
     return {"step_seconds": epoch_seconds / config.epoch_steps, "loss": loss}
 
 

@@ -1,6 +1,6 @@
 """The anvil experiment's data: training and test walks, and the cameras that render them."""
 
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from sklearn.datasets import load_sample_image
@@ -36,7 +36,5 @@ def get_cameras(size: int, photograph: str | None = None) -> Cameras:
         crop_size = 384 // size * size
         crop = load_sample_image(photograph).mean(axis=2)[:crop_size, 100 : 100 + crop_size]
         background = crop.reshape(size, -1, size, crop_size // size).mean(axis=(1, 3))
-    return Cameras(
-        training=AnvilCamera(size, background=background),
-        test=AnvilCamera(size, background=background, half_degrees=True),
-    )
+    make_camera = partial(AnvilCamera, size, background=background)
+    return Cameras(training=make_camera(), test=make_camera(half_degrees=True))

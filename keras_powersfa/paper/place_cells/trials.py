@@ -37,9 +37,8 @@ def run_estimator_trial(estimator: Any, walks: Walks, transform: Camera) -> dict
 
 def run_true_pose_trial(motion: Motion, walks: Walks) -> dict[str, Any]:
     """Solves SFA on exact waves of the slow variable, which leaves only sampling error."""
-    return run_estimator_trial(
-        LinearSFA(N_FEATURES), walks, lambda x: motion.compute_waves(x, _TRUE_POSE_WAVE_COUNT)
-    )
+    compute_waves = partial(motion.compute_waves, n_features=_TRUE_POSE_WAVE_COUNT)
+    return run_estimator_trial(LinearSFA(N_FEATURES), walks, compute_waves)
 
 
 def run_mobilenet_trial(

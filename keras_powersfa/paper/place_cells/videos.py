@@ -21,7 +21,7 @@ class Motion:
 
     position_speed: float
     heading_speed: float
-    compute_waves: Callable[[Poses, int], NDArray[np.float64]]
+    compute_waves: Callable[..., NDArray[np.float64]]
 
 
 PLACE = Motion(arena.SLOW_SPEED, arena.FAST_SPEED, arena.compute_position_waves)
