@@ -1,1 +1,1 @@
-"""The scikit-learn base class, serialization and format migrations."""
+"""The scikit-learn base classes, and format migrations."""

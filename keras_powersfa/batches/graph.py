@@ -67,18 +67,9 @@ class GraphBatches(RunBatches):
         **kwargs: Any,
     ) -> None:
         graph = x if isinstance(x, Graph) else read_graph(select_primary_input(x), adjacency)
-        super().__init__(
-            graph.recordings,
-            None,
-            RowReader(x, graph.recordings, targets),
-            batch_size=batch_size,
-            steps=steps,
-            seed=seed,
-            run_length=run_length,
-            transform=transform,
-            augment=augment,
-            **kwargs,
-        )
+        reader = RowReader(x, graph.recordings, targets)
+        kwargs.update(steps=steps, seed=seed, transform=transform, augment=augment)
+        super().__init__(graph.recordings, None, reader, batch_size, run_length, **kwargs)
         self.adjacency = adjacency = graph.adjacency
         self._degrees = adjacency.sum(axis=1)
         self._mean_degree = self._degrees.mean()

@@ -94,18 +94,10 @@ class SeriesBatches(RunBatches):
         if pairs.weights is not None:
             weights = pairs.get_pair_weights(np.arange(pairs.row_count))
         self._cumulative_weights = None if weights is None else np.cumsum(weights)
-        super().__init__(
-            recordings,
-            pairs,
-            RowReader(x, recordings, targets),
-            batch_size=batch_size,
-            steps=steps,
-            seed=seed,
-            run_length=run_length if pairs.weights is None else 2,
-            transform=transform,
-            augment=augment,
-            **kwargs,
-        )
+        reader = RowReader(x, recordings, targets)
+        kwargs.update(steps=steps, seed=seed, transform=transform, augment=augment)
+        run_length = run_length if weights is None else 2
+        super().__init__(recordings, pairs, reader, batch_size, run_length, **kwargs)
 
     def sample_runs(
         self, starts: np.ndarray, rng: np.random.Generator

@@ -10,7 +10,6 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 
 from keras_powersfa._backend.inference import compile_inference, run_inference
-from keras_powersfa._base.serialization import deserialize_model, serialize_model
 from keras_powersfa._base.transformer import SlowTransformer
 from keras_powersfa._closed_form.moments import Chunks
 from keras_powersfa._data.chunking import get_inference_chunk_size
@@ -130,14 +129,14 @@ class NetworkTransformer(SlowTransformer):
     def _serialize_model(self) -> dict[str, Any]:
         scaling = self._scaling
         return {
-            "keras": serialize_model(self.model_),
+            "keras": export.serialize_model(self.model_),
             "mean": scaling.mean,
             "factor": scaling.factor,
             "bounds": None if scaling.bounds is None else scaling.bounds._asdict(),
         }
 
     def _deserialize_model(self, stored: dict[str, Any]) -> None:
-        model = deserialize_model(stored["keras"])
+        model = export.deserialize_model(stored["keras"])
         bounds = Bounds(**stored["bounds"]) if stored.get("bounds") else None
         self._store_model(model, Scaling(stored["mean"], stored["factor"], bounds))
 

@@ -22,9 +22,10 @@ from keras_powersfa._data.chunking import (
     get_inference_chunk_size,
     iter_index_chunks,
 )
-from keras_powersfa._data.series.dataset import Series, add_lag_jitter
+from keras_powersfa._data.series.dataset import Series
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
+from keras_powersfa._data.series.windows import Windows
 from keras_powersfa.batches import GraphBatches, SeriesBatches
 from keras_powersfa.batches.base import RunBatches
 from keras_powersfa.estimator.preprocessing.bounds import apply_bounds
@@ -142,9 +143,20 @@ class SeriesDataset(Dataset):
         return self.pairs.lag + self.recordings.window + self.recordings.max_lag_jitter - 1
 
     def add_lag_jitter(self) -> Self:
-        """Vary the lag between windows, so that the phase of a rhythm does not look constant."""
-        series = add_lag_jitter(Series(self.recordings, self.pairs))
-        return replace(self, recordings=series.recordings, pairs=series.pairs)
+        """Vary the distance between paired windows from `lag` to about `lag + window / 2`.
+
+        At a fixed lag, the phase of an oscillation whose period divides `lag` would be a constant
+        feature. If outliers or zero weights fragment the data, the jitter is reduced until half of
+        the pairs remain. A series without windows is returned unchanged.
+        """
+        if isinstance(windows := self.recordings, Windows):
+            first_window_ends = windows.segmentation.segments[:, 0] + windows.window - 1
+            for max_lag_jitter in range(-(-windows.window // 4), 0, -1):
+                pairs = self.pairs.add_lag_jitter(max_lag_jitter, first_window_ends)
+                if 2 * pairs.pair_count >= self.pairs.pair_count:
+                    jittered = windows.add_lag_jitter(max_lag_jitter, self.pairs.lag)
+                    return replace(self, recordings=jittered, pairs=pairs)
+        return self
 
     def select_pairs(self, pairs: PairIndex) -> Self:
         return replace(self, pairs=pairs)

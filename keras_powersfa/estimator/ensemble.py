@@ -13,8 +13,7 @@ from keras_powersfa.estimator.branches import Branch, HeldOutPart
 from keras_powersfa.estimator.datasets import SeriesDataset
 from keras_powersfa.estimator.linear import LinearSolver
 from keras_powersfa.estimator.models.blocks import build_linear_model
-from keras_powersfa.estimator.models.config import ModelConfig
-from keras_powersfa.estimator.models.network import Network, encode_dataset
+from keras_powersfa.estimator.models.network import ModelConfig, Network, encode_dataset
 from keras_powersfa.estimator.models.products import build_product_model
 from keras_powersfa.estimator.selection.folds import Fold
 from keras_powersfa.estimator.selection.gain import has_gain, measure_gain

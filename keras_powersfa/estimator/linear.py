@@ -8,14 +8,15 @@ from scipy import fft, linalg
 from sklearn.preprocessing import normalize
 
 from keras_powersfa._closed_form.moments import Moments, compute_series_moments, merge_moments
-from keras_powersfa._closed_form.ridge import LinearSolution, iter_ridge_solutions
 from keras_powersfa._closed_form.slowness import (
     FLOAT32_ERROR,
     MAX_DELTA,
     MIN_DELTA,
+    LinearSolution,
     compute_feature_deltas,
     compute_whitening_matrix,
     get_rounding_error,
+    iter_ridge_solutions,
 )
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa.estimator.datasets import SeriesDataset

@@ -12,10 +12,9 @@ from keras_powersfa.estimator.datasets import SeriesDataset
 from keras_powersfa.estimator.ensemble import MAX_CACHED_UNITS, fit_ensemble
 from keras_powersfa.estimator.linear import LinearSolver
 from keras_powersfa.estimator.models.blocks import build_linear_model
-from keras_powersfa.estimator.models.config import ModelConfig
 from keras_powersfa.estimator.models.custom import configure_custom_network
 from keras_powersfa.estimator.models.mlp import configure_narrow_mlp, configure_wide_mlps
-from keras_powersfa.estimator.models.network import encode_dataset
+from keras_powersfa.estimator.models.network import ModelConfig, encode_dataset
 from keras_powersfa.estimator.models.window import configure_window_network
 from keras_powersfa.estimator.preprocessing.scaling import is_image
 from keras_powersfa.estimator.preprocessing.states import MAX_FEATURES, find_states

@@ -4,8 +4,13 @@ import pytest
 from oracles import make_autoregressive
 
 from keras_powersfa import SeriesBatches
-from keras_powersfa._data.series.dataset import add_lag_jitter, read_series
+from keras_powersfa._data.series.dataset import read_series
 from keras_powersfa.baselines import LinearSFA
+from keras_powersfa.estimator.datasets import SeriesDataset
+
+
+def add_lag_jitter(series):
+    return SeriesDataset(recordings=series.recordings, pairs=series.pairs).add_lag_jitter()
 
 
 def test_windows_and_pairs_stay_within_segments():

@@ -88,10 +88,10 @@ def test_the_walk_is_uniform_and_has_its_documented_speeds():
     "call, message",
     [
         (lambda: random_walk(0), "n_frames"),
-        (lambda: AnvilCamera(157), "at most 156"),
+        (lambda: AnvilCamera(157), "from 8 to 156"),
         (lambda: AnvilCamera(48.0), "integer"),
         (lambda: AnvilCamera(lighting=-1), "lighting"),
-        (lambda: render_views(0, size=4), "at least 8"),
+        (lambda: render_views(0, size=4), "from 8 to 156"),
         (lambda: render_views([0, np.nan]), "finite"),
         (lambda: render_views(0, 30, 1.5), "lighting"),
         (lambda: AnvilCamera(16)([0.5, 0.5, 0]), "rows of"),

@@ -82,7 +82,7 @@ def test_the_waves_have_the_delta_values_of_diffusion():
         (render_frames, {"poses": [[0, 0, 0], [1.1, 0, 0]]}, "row 1"),
         (render_frames, {"poses": [[0, 0, np.nan]]}, "finite"),
         (render_frames, {"poses": [[0, 0, 0]], "width": 65}, "even"),
-        (render_frames, {"poses": [[0, 0, 0]], "width": 242}, "at most 240"),
+        (render_frames, {"poses": [[0, 0, 0]], "width": 242}, "from 16 to 240"),
         (render_frames, {"poses": [[0, 0, 0]], "width": 8}, "width"),
         (random_walk, {"n_frames": 0}, "n_frames"),
         (random_walk, {"n_frames": 5, "heading_speed": np.nan}, "heading_speed"),

@@ -20,8 +20,7 @@ from sklearn.linear_model import LinearRegression
 
 from keras_powersfa import GraphPowerSFA, PowerSFA, delta_values
 from keras_powersfa._closed_form.moments import compute_series_moments
-from keras_powersfa._closed_form.ridge import iter_ridge_solutions
-from keras_powersfa._closed_form.slowness import compute_whitening_matrix
+from keras_powersfa._closed_form.slowness import compute_whitening_matrix, iter_ridge_solutions
 from keras_powersfa._data.series.dataset import read_series
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa.datasets.known import unexplained_variance

@@ -110,24 +110,6 @@ def get_unwindowed_series(series: Series) -> Series:
     return Series(windows.unwindowed, PairIndex(segments[is_long], 1, row_order))
 
 
-def add_lag_jitter(series: Series) -> Series:
-    """Vary the distance between paired windows from `lag` to about `lag + window / 2`.
-
-    At a fixed lag, the phase of an oscillation whose period divides `lag` would be a constant
-    feature. If outliers or zero weights fragment the data, the jitter is reduced until half of the
-    pairs remain. A series without windows is returned unchanged.
-    """
-    windows, pairs = series.recordings, series.pairs
-    if isinstance(windows, Windows):
-        first_window_ends = windows.segmentation.segments[:, 0] + windows.window - 1
-        for max_lag_jitter in range(-(-windows.window // 4), 0, -1):
-            jittered_pairs = pairs.add_lag_jitter(max_lag_jitter, first_window_ends)
-            if 2 * jittered_pairs.pair_count >= pairs.pair_count:
-                jittered_windows = windows.add_lag_jitter(max_lag_jitter, pairs.lag)
-                return series._replace(recordings=jittered_windows, pairs=jittered_pairs)
-    return series
-
-
 def _apply_sample_weight(
     pairs: PairIndex, sample_weight: Recordings, max_segment_length: int
 ) -> PairIndex:

@@ -16,8 +16,13 @@ from keras_powersfa._closed_form.moments import Moments
 from keras_powersfa._closed_form.slowness import FLOAT32_ERROR, compute_whitening_matrix
 from keras_powersfa.estimator.datasets import Dataset
 from keras_powersfa.estimator.models import blocks
-from keras_powersfa.estimator.models.config import LONG_EPOCH_STEPS, ModelConfig, TrainingConfig
-from keras_powersfa.estimator.settings import Settings, require_rank
+from keras_powersfa.estimator.models.network import ModelConfig
+from keras_powersfa.estimator.settings import (
+    LONG_EPOCH_STEPS,
+    Settings,
+    TrainingConfig,
+    require_rank,
+)
 
 # No weight decay, which would erase pretrained weights.
 _DEFAULTS = TrainingConfig(8, 512, 0.002, None, steps_per_epoch=LONG_EPOCH_STEPS)

@@ -1,6 +1,8 @@
-"""Assembles the fitted model that users get as `model_`."""
+"""Exports the fitted model that users get as `model_`, as an object and as a file's bytes."""
 
+import tempfile
 from functools import cache
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -44,3 +46,17 @@ def prepend_scaling(feature_model: keras.Model, scaling: Scaling) -> keras.Model
     centered = layers.Rescaling(1.0, (-scaling.mean).tolist(), dtype="float32")(bounded)
     scaled = layers.Rescaling(scaling.factor.tolist(), dtype="float32")(centered)
     return keras.Model(inputs, feature_model(scaled), name="power_sfa")
+
+
+def serialize_model(model: keras.Model) -> bytes:
+    """Return the `.keras` file of `model`. Pickling it would store Keras's private module names."""
+    with tempfile.TemporaryDirectory() as directory:
+        model.save(path := Path(directory, "model.keras"))
+        return path.read_bytes()
+
+
+def deserialize_model(contents: bytes) -> keras.Model:
+    with tempfile.TemporaryDirectory() as directory:
+        (path := Path(directory, "model.keras")).write_bytes(contents)
+        # `safe_mode` would add no protection: the enclosing pickle can already run code.
+        return keras.saving.load_model(path, compile=False, safe_mode=False)

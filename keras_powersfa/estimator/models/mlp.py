@@ -12,11 +12,11 @@ from keras_powersfa._closed_form.moments import compute_column_moments
 from keras_powersfa.estimator.datasets import Dataset, GraphDataset, SeriesDataset
 from keras_powersfa.estimator.linear import LinearSolver
 from keras_powersfa.estimator.models import blocks
-from keras_powersfa.estimator.models.config import LONG_EPOCH_STEPS, ModelConfig, TrainingConfig
 from keras_powersfa.estimator.models.encoders import Encoding, encode_images, encode_table
+from keras_powersfa.estimator.models.network import ModelConfig
 from keras_powersfa.estimator.preprocessing.pca import compute_column_weights
 from keras_powersfa.estimator.preprocessing.scaling import is_image
-from keras_powersfa.estimator.settings import Settings
+from keras_powersfa.estimator.settings import LONG_EPOCH_STEPS, Settings, TrainingConfig
 from keras_powersfa.losses import SlownessLoss
 
 _NARROW_DEFAULTS = TrainingConfig(8, 1024, 0.03, 0.08, initial_gain=0.2)

@@ -1,8 +1,8 @@
-"""The model that is trained: a backbone and a linear readout."""
+"""The model that is trained, a backbone and a linear readout, and its description."""
 
 import random
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import keras
 import numpy as np
@@ -10,9 +10,36 @@ import numpy as np
 from keras_powersfa._data.chunking import get_chunk_size, get_inference_chunk_size
 from keras_powersfa.estimator.datasets import MAX_CACHED_VALUES, Dataset
 from keras_powersfa.estimator.models.blocks import make_dense
-from keras_powersfa.estimator.models.config import ModelConfig
+from keras_powersfa.estimator.settings import TrainingConfig
 
 DatasetType = TypeVar("DatasetType", bound=Dataset)
+
+
+class Architecture(Protocol):
+    """The trainable layers, whose outputs are the hidden units that the readout combines.
+
+    Two architectures are equal if their backbones differ only in their variables.
+    """
+
+    def build_backbone(self, rng: random.Random) -> keras.Model: ...
+
+
+class ModelConfig(NamedTuple):
+    """A network to train.
+
+    Attributes:
+        encoder: The fixed layers between the scaled rows and the backbone, if any.
+        linear_count: The number of leading hidden units that are linear in the input.
+        is_custom: Whether the backbone contains a user's layers.
+        is_restricted: Whether it learns few functions of one source, and so gets no harmonics.
+    """
+
+    encoder: keras.Model | None
+    architecture: Architecture
+    linear_count: int
+    training: TrainingConfig
+    is_custom: bool = False
+    is_restricted: bool = False
 
 
 class Network:

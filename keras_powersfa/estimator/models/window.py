@@ -16,8 +16,8 @@ from keras_powersfa.estimator.models.blocks import (
     make_dense,
     project_units,
 )
-from keras_powersfa.estimator.models.config import ModelConfig, TrainingConfig
-from keras_powersfa.estimator.settings import Settings
+from keras_powersfa.estimator.models.network import ModelConfig
+from keras_powersfa.estimator.settings import Settings, TrainingConfig
 
 MAX_CHANNELS = 1024
 _DEFAULTS = TrainingConfig(8, 512, 0.015, 0.04)

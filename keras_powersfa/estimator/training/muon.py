@@ -8,7 +8,7 @@ import math
 from keras import ops
 
 from keras_powersfa._backend.ops import Tensor, transpose
-from keras_powersfa.estimator.models.config import TrainingConfig
+from keras_powersfa.estimator.settings import TrainingConfig
 
 _ADAM_DECAYS, _EPSILON = (0.9, 0.99), 1e-7
 # The update's root mean square, which is then about that of Adam.

@@ -1,6 +1,7 @@
 """Networks of one architecture, which one compiled step trains side by side."""
 
 import random
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,8 +11,7 @@ from keras import ops
 
 from keras_powersfa._backend import Tensor
 from keras_powersfa._backend.functional import compile_function, compute_gradients, map_leading_axis
-from keras_powersfa.estimator.models.config import ModelConfig
-from keras_powersfa.estimator.models.network import Network
+from keras_powersfa.estimator.models.network import ModelConfig, Network
 from keras_powersfa.estimator.training.muon import update_matrices, update_vectors
 from keras_powersfa.estimator.training.objective import compute_output_gradient
 from keras_powersfa.losses import LogSlownessLoss, PenalizedSlownessLoss
@@ -120,7 +120,7 @@ class StackFunctions:
 
 
 # Compiling is slow and leaks memory.
-_get_cached_functions = lru_cache(maxsize=4)(StackFunctions)
+_get_cached_functions: Callable[..., StackFunctions] = lru_cache(maxsize=4)(StackFunctions)
 
 
 def get_stack_functions(config: ModelConfig) -> StackFunctions:

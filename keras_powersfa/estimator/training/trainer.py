@@ -12,8 +12,7 @@ from keras_powersfa._data.caller_warnings import warn
 from keras_powersfa.calibration import calibrate
 from keras_powersfa.calibration.probe import find_whitening_layers
 from keras_powersfa.estimator.datasets import Dataset, SeriesDataset
-from keras_powersfa.estimator.models.config import ModelConfig
-from keras_powersfa.estimator.models.network import Network
+from keras_powersfa.estimator.models.network import ModelConfig, Network
 from keras_powersfa.estimator.settings import Settings
 from keras_powersfa.estimator.training.monitor import Monitor
 from keras_powersfa.estimator.training.sampler import StackSampler, make_row_reader
