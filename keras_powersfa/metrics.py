@@ -8,13 +8,8 @@ from keras import ops
 
 from keras_powersfa._backend import Tensor, private
 from keras_powersfa._backend.ops import get_working_dtype, matmul
+from keras_powersfa._closed_form import slowness
 from keras_powersfa._closed_form.moments import compute_series_moments
-from keras_powersfa._closed_form.slowness import (
-    MAX_DELTA,
-    compute_whitening_matrix,
-    get_rounding_error,
-    solve_linear_sfa,
-)
 from keras_powersfa._data.series.dataset import read_series
 from keras_powersfa.batches.pairing import find_pairs, validate_time_axis
 from keras_powersfa.solvers.statistics import compute_lost_variance, factorize_covariance
@@ -90,7 +85,7 @@ class Slowness(keras.metrics.Metric):
         matrix = factor.inverse * scale
         step_covariance = ops.divide_no_nan(step_scatter, total_weight)
         deltas = ops.sum(matmul(matrix, step_covariance) * matrix, axis=1)
-        return ops.mean(deltas + MAX_DELTA * compute_lost_variance(factor, ridge))
+        return ops.mean(deltas + slowness.MAX_DELTA * compute_lost_variance(factor, ridge))
 
 
 def delta_values(
@@ -126,10 +121,10 @@ def delta_values(
     moments = compute_series_moments(series.recordings.iter_chunks(series.pairs), series.pairs)
     if not whiten:
         return np.diag(moments.step_covariance).copy()
-    rounding_error = get_rounding_error(series.recordings.dtype, computed=True)
-    whitening_matrix = compute_whitening_matrix(moments, rounding_error)
+    rounding_error = slowness.get_rounding_error(series.recordings.dtype, computed=True)
+    whitening_matrix = slowness.compute_whitening_matrix(moments, rounding_error)
     rank, width = len(whitening_matrix), len(moments.mean)
     if rank < width:
         raise ValueError(f"The {width} features cannot be whitened: their rank is {rank}.")
-    deltas, _ = solve_linear_sfa(moments, whitening_matrix)
+    deltas, _ = slowness.solve_linear_sfa(moments, whitening_matrix)
     return deltas

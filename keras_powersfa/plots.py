@@ -262,7 +262,7 @@ def _plot_one_based_curve(ax: Axes, values: ArrayLike, style: str, **options: An
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
-def _validate_times(times: ArrayLike | None, count: int) -> NDArray[Any]:
+def _validate_times(times: ArrayLike | None, count: int) -> np.ndarray:
     return np.arange(count) if times is None else _validate_vector(times, count, "times", "row")
 
 
@@ -276,7 +276,7 @@ def _validate_features(features: ArrayLike, argument: str = "features") -> NDArr
     return table.reshape(len(table), -1)
 
 
-def _validate_vector(values: ArrayLike, count: int, argument: str, unit: str) -> NDArray[Any]:
+def _validate_vector(values: ArrayLike, count: int, argument: str, unit: str) -> np.ndarray:
     array = np.asarray(convert_to_numpy(values))
     if array.shape != (count,):
         raise ValueError(

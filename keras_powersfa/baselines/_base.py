@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from keras_powersfa._base.fit_arguments import require_ignorable_y
 from keras_powersfa._base.series_transformer import SeriesTransformer
 from keras_powersfa._base.transformer import SlowTransformer
@@ -11,7 +13,7 @@ from keras_powersfa._data.series.dataset import Series, read_series
 from keras_powersfa._data.series.recordings import Recordings
 from keras_powersfa._data.validation import validate_integer
 from keras_powersfa.baselines._mdp import mdp
-from keras_powersfa.baselines._nodes import FloatArray, SlowNode, require_max_width
+from keras_powersfa.baselines._nodes import SlowNode, require_max_width
 from keras_powersfa.baselines._serialization import deserialize_node, serialize_node
 from keras_powersfa.baselines._training import GreedyTrainer, execute_in_chunks
 
@@ -36,7 +38,7 @@ class Baseline(SlowTransformer):
     def _validate_parameters(self) -> None:
         validate_integer("n_components", self.n_components)
 
-    def compute_features(self, recordings: Recordings) -> FloatArray:
+    def compute_features(self, recordings: Recordings) -> np.ndarray:
         return execute_in_chunks(self.flow_, recordings.take_rows, recordings.row_count)
 
     def _set_fitted_state(self, recordings: Recordings, nodes: Any) -> None:
@@ -51,7 +53,7 @@ class Baseline(SlowTransformer):
                 f"{output_node.output_dim}."
             )
         self.flow_: Any = mdp.Flow(nodes)
-        self.delta_values_: FloatArray = output_node.d
+        self.delta_values_: np.ndarray = output_node.d
         self._set_input_schema(recordings.unwindowed.row_shape, recordings.columns)
 
     def _serialize_model(self) -> dict[str, Any]:

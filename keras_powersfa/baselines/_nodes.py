@@ -8,18 +8,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
+from keras_powersfa._closed_form import slowness
 from keras_powersfa._closed_form.moments import Moments
-from keras_powersfa._closed_form.slowness import (
-    compute_whitening_matrix,
-    get_rounding_error,
-    solve_linear_sfa,
-)
 from keras_powersfa._data.caller_warnings import warn
 from keras_powersfa.baselines._mdp import mdp
-
-FloatArray = NDArray[np.float64]
 
 MAX_WIDTH = 10_000
 
@@ -56,7 +50,7 @@ class SlowNode(mdp.nodes.GSFANode):
         super().__init__(dtype="float64")
         self._n_outputs = output_count
         self._origin: Any = None
-        self._rounding_error = get_rounding_error(np.dtype(source_dtype), computed=False)
+        self._rounding_error = slowness.get_rounding_error(np.dtype(source_dtype), computed=False)
 
     def get_solution(self) -> dict[str, Any]:
         """Return the trained state as arrays. The keys are part of the pickle format."""
@@ -81,7 +75,7 @@ class SlowNode(mdp.nodes.GSFANode):
 
     def fit_moments(self, moments: Moments) -> None:
         """Train the node on the `moments` of all its inputs, in place of `train`."""
-        whitening = compute_whitening_matrix(moments, self._rounding_error)
+        whitening = slowness.compute_whitening_matrix(moments, self._rounding_error)
         (rank, width), row_count = whitening.shape, int(moments.count)
         if rank == 0:
             raise ValueError("The data is constant (rank 0), so it has no slow features.")
@@ -100,15 +94,15 @@ class SlowNode(mdp.nodes.GSFANode):
                 "features will not generalize to new data. Use more rows or fewer dimensions."
             )
 
-    def _execute(self, x: FloatArray) -> FloatArray:
+    def _execute(self, x: np.ndarray) -> np.ndarray:
         return super()._execute(x - self._origin)
 
-    def _inverse(self, y: FloatArray) -> FloatArray:
+    def _inverse(self, y: np.ndarray) -> np.ndarray:
         return super()._inverse(y) + self._origin
 
     def _solve_in_range(
-        self, moments: Moments, whitening: FloatArray, _: Any, covariance: FloatArray, **__: Any
-    ) -> tuple[FloatArray, FloatArray]:
+        self, moments: Moments, whitening: np.ndarray, _: Any, covariance: np.ndarray, **__: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Solve the eigenproblem in the subspace whose variance exceeds the rounding error.
 
         MDP passes the step covariance and `covariance`. Format 1 pickles refer to this by name.
@@ -116,7 +110,7 @@ class SlowNode(mdp.nodes.GSFANode):
         # Whitening leaves an error that grows with the condition number; MDP's solver removes it.
         whitened_covariance = whitening @ covariance @ whitening.T
         solve = partial(mdp.utils.symeig, B=whitened_covariance, range=(1, self.output_dim))
-        deltas, matrix = solve_linear_sfa(moments, whitening, solve)
+        deltas, matrix = slowness.solve_linear_sfa(moments, whitening, solve)
         # The least-squares reconstruction. Unlike a pseudoinverse, it is independent of the units.
         self.pinv = matrix @ covariance
         return deltas, matrix.T
@@ -133,13 +127,13 @@ class _FixedNode(mdp.nodes.IdentityNode):
 class TanhNode(_FixedNode):
     """Applies tanh to each value."""
 
-    def _execute(self, x: FloatArray) -> FloatArray:
+    def _execute(self, x: np.ndarray) -> np.ndarray:
         return np.tanh(x)
 
 
 class UnitNormNode(_FixedNode):
     """Scales each row to unit norm. Zero rows are unchanged."""
 
-    def _execute(self, x: FloatArray) -> FloatArray:
+    def _execute(self, x: np.ndarray) -> np.ndarray:
         norms = np.linalg.norm(x, axis=1, keepdims=True)
         return x / np.where(norms > 0, norms, 1)

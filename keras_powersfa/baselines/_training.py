@@ -5,21 +5,20 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from keras_powersfa._closed_form.moments import Moments
 from keras_powersfa._data.chunking import get_chunk_size, iter_index_chunks
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
 from keras_powersfa.baselines._mdp import mdp
-from keras_powersfa.baselines._nodes import FloatArray, SlowNode
+from keras_powersfa.baselines._nodes import SlowNode
 
-ReadRows = Callable[[NDArray[np.intp]], NDArray[Any]]
+ReadRows = Callable[[np.ndarray], np.ndarray]
 
 _MAX_CACHED_VALUES = 2**27
 
 
-def execute_nodes(nodes: Sequence[Any], rows: NDArray[Any]) -> FloatArray:
+def execute_nodes(nodes: Sequence[Any], rows: np.ndarray) -> np.ndarray:
     """Flatten each row to float64, and apply the trained `nodes` in sequence."""
     values = np.asarray(rows, dtype=np.float64).reshape(len(rows), -1)
     for node in nodes:
@@ -27,7 +26,7 @@ def execute_nodes(nodes: Sequence[Any], rows: NDArray[Any]) -> FloatArray:
     return values
 
 
-def execute_in_chunks(nodes: Sequence[Any], read_rows: ReadRows, row_count: int) -> FloatArray:
+def execute_in_chunks(nodes: Sequence[Any], read_rows: ReadRows, row_count: int) -> np.ndarray:
     """Apply `nodes` to all rows, in chunks that are sized for the widest intermediate result."""
     result = np.empty((row_count, nodes[-1].output_dim))
     for rows in iter_index_chunks(row_count, get_chunk_size(_get_max_row_size(nodes))):

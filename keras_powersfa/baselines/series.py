@@ -6,15 +6,9 @@ from typing import Literal
 
 from keras_powersfa._data.series.recordings import Recordings
 from keras_powersfa._data.validation import validate_choice, validate_integer
+from keras_powersfa.baselines import _nodes
 from keras_powersfa.baselines._base import SeriesBaseline, make_input_node
 from keras_powersfa.baselines._mdp import mdp
-from keras_powersfa.baselines._nodes import (
-    SlowNode,
-    TanhNode,
-    UnitNormNode,
-    get_quadratic_width,
-    require_max_width,
-)
 from keras_powersfa.baselines._training import GreedyTrainer
 
 _APPENDIX_B_WIDTHS = {"quadratic": (33, 33, 33), "tanh": (100, 100, 100)}
@@ -63,14 +57,14 @@ class QuadraticSFA(SeriesBaseline):
     """
 
     def _train_layers(self, trainer: GreedyTrainer, recordings: Recordings) -> None:
-        require_max_width(
-            get_quadratic_width(trainer.width),
+        _nodes.require_max_width(
+            _nodes.get_quadratic_width(trainer.width),
             f"The quadratic expansion of {trainer.width:,} input values",
             "Use LayerwiseSFA, which reduces before it expands, or HierarchicalSFA for images.",
         )
         # Whitened columns span the same polynomials, and their products are well conditioned.
         trainer.add_layer([make_input_node(recordings, trainer.width)])
-        trainer.add_layer([mdp.nodes.QuadraticExpansionNode(), SlowNode(self.n_components)])
+        trainer.add_layer([mdp.nodes.QuadraticExpansionNode(), _nodes.SlowNode(self.n_components)])
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -116,8 +110,8 @@ class LayerwiseSFA(SeriesBaseline):
             )
         for index, width in enumerate(self._widths):
             validate_integer(f"widths[{index}]", width)
-            require_max_width(
-                get_quadratic_width(width) if self.nonlinearity == "quadratic" else width,
+            _nodes.require_max_width(
+                _nodes.get_quadratic_width(width) if self.nonlinearity == "quadratic" else width,
                 f"The {self.nonlinearity} expansion of {width:,} features",
                 "Choose smaller `widths`.",
             )
@@ -130,6 +124,6 @@ class LayerwiseSFA(SeriesBaseline):
         trainer.add_layer([make_input_node(recordings, self._widths[0])])
         for width in (*self._widths[1:], self.n_components):
             is_tanh = self.nonlinearity == "tanh"
-            nodes = [TanhNode() if is_tanh else mdp.nodes.QuadraticExpansionNode()]
-            nodes += [UnitNormNode()] if self.unit_norm else []
-            trainer.add_layer([*nodes, SlowNode(width)])
+            nodes = [_nodes.TanhNode() if is_tanh else mdp.nodes.QuadraticExpansionNode()]
+            nodes += [_nodes.UnitNormNode()] if self.unit_norm else []
+            trainer.add_layer([*nodes, _nodes.SlowNode(width)])

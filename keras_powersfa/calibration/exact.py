@@ -12,12 +12,8 @@ from keras_powersfa._backend.inference import take_samples
 from keras_powersfa._backend.ops import is_matmul_rounded
 from keras_powersfa._backend.replicas import gather_from_processes
 from keras_powersfa._backend.threads import limit_blas_threads
+from keras_powersfa._closed_form import slowness
 from keras_powersfa._closed_form.moments import Moments, merge_moments
-from keras_powersfa._closed_form.slowness import (
-    compute_whitening_matrix,
-    get_rounding_error,
-    solve_linear_sfa,
-)
 from keras_powersfa._data.caller_warnings import warn
 from keras_powersfa.batches.reading import Batch, CalibrationData
 from keras_powersfa.calibration.checks import check_model
@@ -189,7 +185,9 @@ def _calibrate_layer(
         )
     require_pairs(moments, layer)
     dtype = get_precision(probe.model, activation.inputs.dtype.name)
-    whitening = compute_whitening_matrix(moments, get_rounding_error(dtype, computed=True))
+    whitening = slowness.compute_whitening_matrix(
+        moments, slowness.get_rounding_error(dtype, computed=True)
+    )
     require_rank(probe.model, layer, *whitening.shape)
     if feeds_layers:
         warn(
@@ -198,7 +196,7 @@ def _calibrate_layer(
         )
         matrix = layer.matrix.numpy()
         return np.sum(matrix @ moments.step_covariance * matrix, axis=1)
-    deltas, matrix = solve_linear_sfa(moments, whitening)
+    deltas, matrix = slowness.solve_linear_sfa(moments, whitening)
     if layer.sign_reference is not None:
         layer.matrix.assign(matrix)
         matrix = layer.sign_reference.compute_signs()[:, None] * matrix

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +23,7 @@ def load_alanine_dipeptide(
     *,
     trajectories: Iterable[int] | None = None,
     url: str | None = None,
-) -> dict[str, NDArray[Any]]:
+) -> dict[str, np.ndarray]:
     """Loads ten simulated runs of alanine dipeptide: 10 ns each, one frame per picosecond.
 
     The files (29 MB) are downloaded once from a fixed commit of `msmbuilder/msmb_data` on GitHub,

@@ -3,10 +3,8 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from keras_powersfa.datasets._download import download_files, read_checksums, validate_indices
 
@@ -23,7 +21,7 @@ def load_phone_sensors(
     *,
     recordings: Iterable[int] | None = None,
     url: str | None = None,
-) -> dict[str, NDArray[Any]]:
+) -> dict[str, np.ndarray]:
     """Loads 29 recordings, at 50 Hz, of a phone at the waist of 14 people.
 
     They are the first of the UCI set "Smartphone-Based Recognition of Human Activities and Postural
@@ -68,8 +66,8 @@ def load_phone_sensors(
 
 
 def _read_recording(
-    directory: Path, suffix: str, index: int, labels: NDArray[Any]
-) -> dict[str, NDArray[Any]]:
+    directory: Path, suffix: str, index: int, labels: np.ndarray
+) -> dict[str, np.ndarray]:
     """Returns the arrays of recording `index`.
 
     The columns of `labels` are the recording, person, activity, first row and last row, all from 1.

@@ -2,10 +2,8 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from keras_powersfa.datasets._download import download_files, validate_indices
 
@@ -23,7 +21,7 @@ def load_tennessee_eastman(
     *,
     faults: Iterable[int] | None = None,
     url: str | None = None,
-) -> dict[str, NDArray[Any]]:
+) -> dict[str, np.ndarray]:
     """Loads a simulated chemical plant: two normal runs and one per fault, a row per 3 minutes.
 
     The files (18 MB) are downloaded once from a fixed commit of a copy on GitHub, and verified by

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 
 
@@ -33,10 +32,10 @@ class Views:
         array([3., 3., 3., 3., 3., 3., 3., 3.])
     """
 
-    images: NDArray[Any]
-    azimuth_deg: NDArray[Any]
-    elevation_deg: NDArray[Any]
-    lighting: NDArray[Any]
+    images: np.ndarray
+    azimuth_deg: np.ndarray
+    elevation_deg: np.ndarray
+    lighting: np.ndarray
 
     def __post_init__(self) -> None:
         arrays = {field.name: np.asarray(getattr(self, field.name)) for field in fields(self)}

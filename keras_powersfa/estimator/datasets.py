@@ -11,17 +11,9 @@ import numpy as np
 from scipy import sparse
 
 from keras_powersfa._backend.inference import Forward, compile_inference
-from keras_powersfa._closed_form.moments import (
-    Moments,
-    compute_graph_moments,
-    compute_series_moments,
-)
+from keras_powersfa._closed_form import moments
+from keras_powersfa._data import chunking
 from keras_powersfa._data.adjacency import Graph
-from keras_powersfa._data.chunking import (
-    get_chunk_size,
-    get_inference_chunk_size,
-    iter_index_chunks,
-)
 from keras_powersfa._data.series.dataset import Series
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa._data.series.recordings import Recordings
@@ -78,7 +70,7 @@ class Dataset(ABC):
         return self.recordings.sample_row_indices(self.pairs, count)
 
     def get_chunk_size(self) -> int:
-        return self.chunk_size or get_chunk_size(self.recordings.row_size)
+        return self.chunk_size or chunking.get_chunk_size(self.recordings.row_size)
 
     def preprocess_rows(self, rows: np.ndarray) -> np.ndarray:
         inputs = rows if self.scaling is None else self.scaling(rows)
@@ -121,14 +113,14 @@ class Dataset(ABC):
             scaling=None,
             encoders=(),
             encoded_rows=encoded,
-            chunk_size=get_inference_chunk_size(shape[1]),
+            chunk_size=chunking.get_inference_chunk_size(shape[1]),
         )
 
     def _iter_chunks(self, row_indices: np.ndarray | None) -> Iterator[np.ndarray]:
         size = self.get_chunk_size()
         if row_indices is None:
             return self.recordings.iter_row_indices(self.pairs, size)
-        return (row_indices[chunk] for chunk in iter_index_chunks(len(row_indices), size))
+        return (row_indices[chunk] for chunk in chunking.iter_index_chunks(len(row_indices), size))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,8 +157,8 @@ class SeriesDataset(Dataset):
         series = Series(self.recordings, self.pairs)
         return SeriesBatches(series, batch_size, seed=0, transform=self.preprocess_rows, **options)
 
-    def compute_moments(self) -> Moments:
-        return compute_series_moments(self.iter_inputs(), self.pairs)
+    def compute_moments(self) -> moments.Moments:
+        return moments.compute_series_moments(self.iter_inputs(), self.pairs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,6 +180,6 @@ class GraphDataset(Dataset):
             graph, None, batch_size, seed=0, transform=self.preprocess_rows, **options
         )
 
-    def compute_moments(self) -> Moments:
+    def compute_moments(self) -> moments.Moments:
         outputs = np.concatenate(list(self.iter_inputs()), dtype=np.float64)
-        return compute_graph_moments(outputs, self.adjacency, self.node_weights)
+        return moments.compute_graph_moments(outputs, self.adjacency, self.node_weights)

@@ -18,6 +18,7 @@ from keras_powersfa._data.adjacency import (
 )
 from keras_powersfa._data.series.recordings import Recordings
 from keras_powersfa._data.validation import validate_integer
+from keras_powersfa.estimator import neighbors
 from keras_powersfa.estimator.base import NetworkTransformer
 from keras_powersfa.estimator.branches import Branch
 from keras_powersfa.estimator.datasets import GraphDataset
@@ -26,11 +27,6 @@ from keras_powersfa.estimator.models.custom import configure_custom_network
 from keras_powersfa.estimator.models.export import build_feature_model
 from keras_powersfa.estimator.models.mlp import configure_graph_mlp
 from keras_powersfa.estimator.models.network import Network, encode_dataset
-from keras_powersfa.estimator.neighbors import (
-    build_neighbor_graph,
-    find_distinct_rows,
-    require_searchable_size,
-)
 from keras_powersfa.estimator.preprocessing.bounds import Bounds, apply_bounds, apply_sparse_bounds
 from keras_powersfa.estimator.preprocessing.outliers import find_outliers, make_open_bounds
 from keras_powersfa.estimator.preprocessing.scaling import scale_by_range, scale_uniformly
@@ -103,7 +99,9 @@ class GraphPowerSFA(NetworkTransformer):
         if is_distance_graph:
             validate_integer("n_neighbors", self.n_neighbors)
             dense_count = recordings.row_count * recordings.row_size
-            require_searchable_size(dense_count if sparse_rows is None else sparse_rows.nnz)
+            neighbors.require_searchable_size(
+                dense_count if sparse_rows is None else sparse_rows.nnz
+            )
         if self.outliers == "auto":
             bounds = find_outliers(recordings, None, is_table).bounds
         else:
@@ -157,7 +155,7 @@ class GraphPowerSFA(NetworkTransformer):
             rows = apply_bounds(recordings.read_range(0, row_count), bounds).reshape(row_count, -1)
         else:
             rows = apply_sparse_bounds(sparse_rows, bounds)
-        distinct_indices = find_distinct_rows(rows)
+        distinct_indices = neighbors.find_distinct_rows(rows)
         if len(distinct_indices) <= self.n_components:
             raise ValueError(
                 f"The number of distinct rows must exceed n_components={self.n_components}. "
@@ -166,4 +164,4 @@ class GraphPowerSFA(NetworkTransformer):
         if len(distinct_indices) < row_count:
             rows = rows[distinct_indices]
             recordings = Recordings(rows.reshape(-1, *recordings.row_shape))
-        return Graph(recordings, build_neighbor_graph(rows, self.n_neighbors))
+        return Graph(recordings, neighbors.build_neighbor_graph(rows, self.n_neighbors))

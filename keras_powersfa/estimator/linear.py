@@ -7,17 +7,8 @@ import numpy as np
 from scipy import fft, linalg
 from sklearn.preprocessing import normalize
 
+from keras_powersfa._closed_form import slowness
 from keras_powersfa._closed_form.moments import Moments, compute_series_moments, merge_moments
-from keras_powersfa._closed_form.slowness import (
-    FLOAT32_ERROR,
-    MAX_DELTA,
-    MIN_DELTA,
-    LinearSolution,
-    compute_feature_deltas,
-    compute_whitening_matrix,
-    get_rounding_error,
-    iter_ridge_solutions,
-)
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa.estimator.datasets import SeriesDataset
 from keras_powersfa.estimator.models.blocks import build_linear_model
@@ -71,7 +62,7 @@ class LinearSolver:
             self._blocks = list(map(self._compute_moments, blocks))
             self.ridge = self._select_ridge(count)
 
-    def solve_sfa(self, count: int, pairs: PairIndex | None = None) -> LinearSolution:
+    def solve_sfa(self, count: int, pairs: PairIndex | None = None) -> slowness.LinearSolution:
         """Return up to `count` features of the scaled rows, fitted on `pairs` or on all pairs."""
         moments = self._moments if pairs is None else self._compute_moments(pairs)
         return self._solve_in_input_space(moments, self.ridge, count)
@@ -82,7 +73,7 @@ class LinearSolver:
 
     def iter_held_out_groups(
         self, count: int, dataset: SeriesDataset
-    ) -> Iterator[tuple[LinearSolution, PairIndex]]:
+    ) -> Iterator[tuple[slowness.LinearSolution, PairIndex]]:
         """Yield groups of the pairs of `dataset`, each with a solution fitted without it."""
         for index, (training, _) in enumerate(self._iter_folds()):
             solution = self._solve_in_input_space(training, self.ridge, count)
@@ -106,14 +97,16 @@ class LinearSolver:
                 # The variance within one block would miss most of a slow feature's.
                 offset = features.mean - solution.mean
                 features.scatter += features.count * np.outer(offset, offset)
-                deltas = [compute_feature_deltas(features), solution.deltas]
-                held_out, fitted = np.log(np.clip(deltas, MIN_DELTA, MAX_DELTA))
+                deltas = [slowness.compute_feature_deltas(features), solution.deltas]
+                held_out, fitted = np.log(np.clip(deltas, slowness.MIN_DELTA, slowness.MAX_DELTA))
                 score = held_out + _OVERFITTING_PENALTY * (held_out - fitted)
                 scores[index] += validation.step_weight * weights[: len(score)] @ score
             total_weight += validation.step_weight * weights.sum()
         return _RIDGES[np.argmax(scores <= scores.min() + _SCORE_TOLERANCE * total_weight)]
 
-    def _solve_in_input_space(self, moments: Moments, ridge: float, count: int) -> LinearSolution:
+    def _solve_in_input_space(
+        self, moments: Moments, ridge: float, count: int
+    ) -> slowness.LinearSolution:
         (solution,) = self._iter_solutions(moments, [ridge], count)
         if self._basis is None:
             return solution
@@ -121,12 +114,12 @@ class LinearSolver:
 
     def _iter_solutions(
         self, moments: Moments, ridges: Iterable[float], count: int
-    ) -> Iterator[LinearSolution]:
+    ) -> Iterator[slowness.LinearSolution]:
         whitening = self._whitening
         if moments is not self._moments:
             moments = replace(moments, allows_few_pairs=True)  # Validation rejects such features.
             whitening = self._compute_whitening(moments)
-        return iter_ridge_solutions(moments, whitening, ridges, count, self._metric)
+        return slowness.iter_ridge_solutions(moments, whitening, ridges, count, self._metric)
 
     def _compute_moments(self, pairs: PairIndex) -> Moments:
         dataset = self._dataset.select_pairs(pairs)
@@ -142,13 +135,13 @@ class LinearSolver:
         """Drop the directions within the rounding error, which follows the values' magnitude."""
         recordings, scaling = self._dataset.recordings, self._dataset.scaling
         if self.is_reduced or scaling is None:
-            error = FLOAT32_ERROR
+            error = slowness.FLOAT32_ERROR
             offset = np.sqrt(np.trace(moments.covariance) + moments.mean @ moments.mean)
         else:
-            error = get_rounding_error(recordings.dtype, computed=False)
+            error = slowness.get_rounding_error(recordings.dtype, computed=False)
             offset = np.broadcast_to(scaling.mean * scaling.factor, recordings.row_shape).ravel()
         uncentered = replace(moments, mean=moments.mean + offset)
-        return compute_whitening_matrix(uncentered, error, _RESOLUTION)
+        return slowness.compute_whitening_matrix(uncentered, error, _RESOLUTION)
 
 
 def _compute_filter_metric(dataset: SeriesDataset, basis: np.ndarray | None) -> np.ndarray | None:

@@ -5,14 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, stats
 
+from keras_powersfa._closed_form import slowness
 from keras_powersfa._closed_form.moments import Moments
-from keras_powersfa._closed_form.slowness import (
-    MIN_DELTA,
-    compute_whitening_matrix,
-    get_rounding_error,
-    solve_linear_sfa,
-    solve_readout_sfa,
-)
 
 STATISTIC_NAMES = ("T2", "Te2", "S2", "Se2")
 # Minimum standard deviation of a feature, relative to those of the columns.
@@ -72,22 +66,22 @@ class FeatureModel(NamedTuple):
 
 def fit_feature_model(moments: Moments, dtype: np.dtype, leading_count: int = 0) -> FeatureModel:
     """Return all linear features, slowest first, after those of the last `leading_count` inputs."""
-    error, identity = get_rounding_error(dtype, computed=False), np.eye(len(moments.mean))
-    whitening = compute_whitening_matrix(moments, error, _RESOLUTION)
+    error, identity = slowness.get_rounding_error(dtype, computed=False), np.eye(len(moments.mean))
+    whitening = slowness.compute_whitening_matrix(moments, error, _RESOLUTION)
     if not len(whitening):
         raise ValueError("All columns of the data are constant, in at least 80% of the rows.")
     parts = []
     if leading_count:
         selection = identity[-leading_count:]
-        leading = solve_readout_sfa(moments.project(selection))[1] @ selection
+        leading = slowness.solve_readout_sfa(moments.project(selection))[1] @ selection
         whitening = linalg.null_space(leading @ moments.covariance @ whitening.T).T @ whitening
         parts.append(leading)
     if len(whitening):
-        parts.append(solve_linear_sfa(moments, whitening)[1])
+        parts.append(slowness.solve_linear_sfa(moments, whitening)[1])
     matrix = np.vstack(parts)
-    deltas = np.maximum(np.diag(moments.project(matrix).step_covariance), MIN_DELTA)
+    deltas = np.maximum(np.diag(moments.project(matrix).step_covariance), slowness.MIN_DELTA)
     # Later rows may be float32, whatever the training rows were.
-    error = max(error, get_rounding_error("float32", computed=False))
+    error = max(error, slowness.get_rounding_error("float32", computed=False))
     resolution = np.hypot(_RESOLUTION * np.diag(moments.covariance) ** 0.5, error * moments.mean)
     tolerances = np.maximum(_TOLERANCE_FACTOR * resolution, _MIN_TOLERANCE)
     residuals = identity[:0]

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from numpy.typing import NDArray
 
 from keras_powersfa import SeriesBatches, SlownessLoss, calibrate, delta_values, plots
 from keras_powersfa.baselines import LinearSFA
@@ -70,7 +69,7 @@ def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str
 
 def compare_constraints(
     experiment: Experiment,
-    x: NDArray[np.float64],
+    x: np.ndarray,
     names: Iterable[str],
     settings: Settings,
     figure_names: tuple[str, str],
@@ -103,7 +102,7 @@ def compare_constraints(
     return summary
 
 
-def _run_trial(name: str, x: NDArray[np.float64], settings: Settings) -> dict[str, Any]:
+def _run_trial(name: str, x: np.ndarray, settings: Settings) -> dict[str, Any]:
     n_features = len(settings.feature_weights)
     if name == "closed_form":
         features = LinearSFA(n_features).fit_transform(x)

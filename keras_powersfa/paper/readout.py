@@ -6,11 +6,11 @@ from typing import Any
 
 import keras
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from sklearn.linear_model import LinearRegression
 
-Poses = NDArray[np.float64]
-Camera = Callable[[Poses], NDArray[Any]]
+Poses = np.ndarray
+Camera = Callable[[Poses], np.ndarray]
 TEST_SEED_OFFSET = 100
 
 
@@ -37,9 +37,7 @@ def predict_features(model: keras.Model, camera: Camera, batch_size: int, poses:
     return np.vstack([model.predict_on_batch(camera(batch)) for batch in batches])
 
 
-def predict_poses(
-    features: ArrayLike, poses: ArrayLike, test_features: ArrayLike
-) -> NDArray[np.float64]:
+def predict_poses(features: ArrayLike, poses: ArrayLike, test_features: ArrayLike) -> np.ndarray:
     """Regresses cos(πx), cos(πy) and the angle's cosine and sine on features, and inverts them.
 
     Args:

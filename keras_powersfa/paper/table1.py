@@ -6,7 +6,6 @@ from typing import Any
 import keras
 import numpy as np
 from matplotlib.figure import Figure
-from numpy.typing import NDArray
 from scipy import stats
 
 from keras_powersfa import SeriesBatches, calibrate, delta_values, plots
@@ -28,7 +27,7 @@ Trials = dict[tuple[str, str], Runs]
 """The scores of each run, by network and method."""
 
 
-def generate_distorted_series(n_steps: int, **options: Any) -> list[NDArray[np.float64]]:
+def generate_distorted_series(n_steps: int, **options: Any) -> list[np.ndarray]:
     """Returns one period of the distorted `trigonometric_series`, twice, with independent noise."""
     step_size = 2 * np.pi / n_steps
     return [
@@ -37,14 +36,14 @@ def generate_distorted_series(n_steps: int, **options: Any) -> list[NDArray[np.f
     ]
 
 
-def run_greedy_trial(baseline: LayerwiseSFA, series: list[NDArray[Any]]) -> dict[str, Any]:
+def run_greedy_trial(baseline: LayerwiseSFA, series: list[np.ndarray]) -> dict[str, Any]:
     """Fits `baseline` on the first of the two `series`, and returns its scores."""
     features, test_features = map(baseline.fit(series[0]).transform, series)
     return _compute_scores(features, features, test_features)
 
 
 def run_gradient_trial(
-    model: keras.Sequential, config: TrainingConfig, series: list[NDArray[Any]], seed: int
+    model: keras.Sequential, config: TrainingConfig, series: list[np.ndarray], seed: int
 ) -> dict[str, Any]:
     """Trains and calibrates `model` on the first of the two `series`, and returns its scores."""
     loss = config.train_model(model, make_sampler_factory(series[0], seed))
@@ -55,7 +54,7 @@ def run_gradient_trial(
 
 
 def _compute_scores(
-    raw_features: NDArray[Any], features: NDArray[Any], test_features: NDArray[Any]
+    raw_features: np.ndarray, features: np.ndarray, test_features: np.ndarray
 ) -> dict[str, Any]:
     stride = max(1, len(features) // _PLOTTED_POINT_COUNT)
     return {

@@ -11,13 +11,8 @@ from keras_powersfa._backend import Tensor
 from keras_powersfa._backend.ops import compile_with_xla, matmul, run_for_loop, zero_masked_rows
 from keras_powersfa._backend.replicas import sum_over_replicas
 from keras_powersfa._data.validation import validate_integer, validate_real
+from keras_powersfa.solvers import statistics
 from keras_powersfa.solvers.polar import compute_polar_factor
-from keras_powersfa.solvers.statistics import (
-    BatchStatistics,
-    Factor,
-    compute_gram_matrix,
-    get_epsilon,
-)
 
 # Keeps the norm differentiable at zero. The covariance is scaled to trace 1 first.
 _NORM_EPSILON = 1e-24
@@ -60,7 +55,7 @@ def run_algorithm_1(
         C, W = state
         r = _run_power_iteration(C, start_vectors[i][:, None], n_iterations)
         # Clamp λ to the rounding error of C, to avoid dividing by zero.
-        λ = ops.sqrt(ops.maximum(ops.sum(ops.square(matmul(C, r))), get_epsilon(C) ** 2))
+        λ = ops.sqrt(ops.maximum(ops.sum(ops.square(matmul(C, r))), statistics.get_epsilon(C) ** 2))
         C = C - λ * r * ops.transpose(r)
         output_axis = r if is_symmetric else identity[i][:, None]
         W = W + output_axis * ops.transpose(r) / ops.sqrt(λ)
@@ -89,7 +84,7 @@ class PowerIteration:
         self.max_error = validate_real("max_error", max_error, "(0, inf]")
         self.seed_generator = keras.random.SeedGenerator(self.seed)
 
-    def whiten_rows(self, x: Tensor, batch: BatchStatistics, is_symmetric: bool) -> Any:
+    def whiten_rows(self, x: Tensor, batch: statistics.BatchStatistics, is_symmetric: bool) -> Any:
         """Return the whitened rows, differentiable in `x`, and the whitening matrix."""
         shape, dtype = (x.shape[1], x.shape[1]), keras.backend.standardize_dtype(x.dtype)
         start_vectors = keras.random.uniform(shape, -1, 1, dtype, self.seed_generator)
@@ -97,13 +92,13 @@ class PowerIteration:
         # This second mean is nearly zero, but carries the gradient.
         centered = shifted - sum_over_replicas(ops.sum(shifted, axis=0)) / batch.count
         centered = zero_masked_rows(centered, batch.mask)
-        covariance = compute_gram_matrix(centered, centered) / batch.count
+        covariance = statistics.compute_gram_matrix(centered, centered) / batch.count
         run_algorithm = _compile_algorithm_1(self.n_iterations, is_symmetric)
         matrix = run_algorithm(batch.history.mix_with_previous(covariance), start_vectors)
         return matmul(centered, ops.transpose(matrix)), ops.stop_gradient(matrix)
 
 
-def compute_principal_matrix(factor: Factor, batch_matrix: Tensor = None) -> Tensor:
+def compute_principal_matrix(factor: statistics.Factor, batch_matrix: Tensor = None) -> Tensor:
     """Return Algorithm 1's limit: the principal axes by descending variance, signs fixed."""
     if batch_matrix is None:
         rotation = ops.svd(factor.root)[2]

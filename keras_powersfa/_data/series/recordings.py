@@ -8,13 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from keras_powersfa._data.chunking import get_chunk_size, iter_index_chunks, sample_indices
+from keras_powersfa._data.io import lists
 from keras_powersfa._data.io.arrays import find_nan_columns, require_finite
-from keras_powersfa._data.io.lists import (
-    concatenate_if_valid,
-    convert_recordings,
-    is_list_of_recordings,
-    require_no_nested_recordings,
-)
 from keras_powersfa._data.io.out_of_core import MemmapArray, SparseArray
 from keras_powersfa._data.io.tensors import convert_to_numpy
 from keras_powersfa._data.series.pair_index import PairIndex
@@ -49,16 +44,16 @@ class Recordings:
     ignored_columns: np.ndarray | None = None
 
     def __init__(self, x: Any, ignore: IgnoredColumns = None) -> None:
-        self.is_list = is_list_of_recordings(x)
-        require_no_nested_recordings(x)
+        self.is_list = lists.is_list_of_recordings(x)
+        lists.require_no_nested_recordings(x)
         inputs = x if self.is_list else [x]
         self.columns: list[Any] | None = None
         # Fast path: for many short arrays, such as transitions, a loop would take seconds.
-        if (concatenated := concatenate_if_valid(inputs)) is not None:
+        if (concatenated := lists.concatenate_if_valid(inputs)) is not None:
             arrays, self._arrays = inputs, [concatenated]
         else:
-            arrays, self.columns = convert_recordings(inputs)
-            concatenated = concatenate_if_valid(arrays)
+            arrays, self.columns = lists.convert_recordings(inputs)
+            concatenated = lists.concatenate_if_valid(arrays)
             self._arrays = list(arrays) if concatenated is None else [concatenated]
         self.input_row_shape: tuple[int, ...] = tuple(arrays[0].shape[1:])
         self.row_shape = self.input_row_shape or (1,)

@@ -10,13 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_powersfa._data.time import sampling_grid
 from keras_powersfa._data.time.index_parsing import get_row_index, is_multi_index, parse_multi_index
-from keras_powersfa._data.time.sampling_grid import (
-    compute_intervals,
-    compute_mean_interval,
-    find_gaps,
-    get_float32_resolution,
-)
 from keras_powersfa._data.time.timestamps import convert_timestamps, encode_labels
 
 _UINT16_VALUE_COUNT = 1 << 16
@@ -90,7 +85,9 @@ def find_segments(
             timestamps = timestamps if order is None else timestamps[order]
             intervals[start:stop] = _compute_group_intervals(timestamps, starts, row_times)
             time_unit = "s" if timestamps.dtype.kind in "Mm" else None
-            resolution = max(resolution, get_float32_resolution(timestamps, intervals[start:stop]))
+            resolution = max(
+                resolution, sampling_grid.get_float32_resolution(timestamps, intervals[start:stop])
+            )
     group_starts = np.concatenate(starts_by_recording)
 
     def describe_group(group_index: int) -> str:
@@ -101,7 +98,7 @@ def find_segments(
             return f"recording {recording}"
         return f"the group of row {row - recording_starts[recording]} of recording {recording}"
 
-    gaps = find_gaps(intervals, group_starts, describe_group, resolution)
+    gaps = sampling_grid.find_gaps(intervals, group_starts, describe_group, resolution)
     boundaries = np.sort(np.concatenate([group_starts, gaps, [row_count]]))
     segments = np.stack([boundaries[:-1], boundaries[1:]], axis=1)
     intervals[gaps] = np.nan
@@ -111,7 +108,7 @@ def find_segments(
     if time_unit != "rows":
         metadata_effects["times"] = bool(len(gaps) or (intervals < 0).any())
     row_order = _reverse_descending_segments(segments, intervals, row_order)
-    time_step = compute_mean_interval(intervals)
+    time_step = sampling_grid.compute_mean_interval(intervals)
     return Segmentation(segments, row_order, len(gaps), time_step, time_unit, metadata_effects)
 
 
@@ -165,13 +162,13 @@ def _compute_group_intervals(
     timestamps: np.ndarray, group_starts: np.ndarray | None, times: Any
 ) -> np.ndarray:
     """Return the intervals of `timestamps`, converted from `times`, with NaN at `group_starts`."""
-    intervals = compute_intervals(timestamps)
+    intervals = sampling_grid.compute_intervals(timestamps)
     has_frequency = timestamps.dtype.kind == "M" and getattr(times, "freq", None) is not None
     if group_starts is not None:
         intervals[group_starts] = np.nan
     elif has_frequency and (intervals[1:] != intervals[-1]).any():
         # A pandas `freq` guarantees that no row is missing, even across a night or a holiday.
-        intervals[1:] = np.copysign(compute_mean_interval(intervals), intervals[-1])
+        intervals[1:] = np.copysign(sampling_grid.compute_mean_interval(intervals), intervals[-1])
     return intervals
 
 

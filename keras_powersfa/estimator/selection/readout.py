@@ -14,15 +14,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
+from keras_powersfa._closed_form import slowness
 from keras_powersfa._closed_form.moments import Moments, merge_moments
-from keras_powersfa._closed_form.slowness import (
-    MAX_DELTA,
-    MIN_DELTA,
-    compute_feature_deltas,
-    solve_linear_sfa,
-    solve_readout_sfa,
-    solve_regularized_sfa,
-)
 from keras_powersfa.estimator.selection.alignment import RANK_TOLERANCE, Alignment, align_members
 
 # Candidate ridges, from no regularisation to the whole variance of the hidden units.
@@ -99,19 +92,19 @@ class Readout:
     @cached_property
     def score(self) -> float:
         """The summed log of the held-out Δ-values, each multiplied by its concentration."""
-        deltas = np.full(self.count, MAX_DELTA)  # for features beyond the rank
+        deltas = np.full(self.count, slowness.MAX_DELTA)  # for features beyond the rank
         if len(self.features):
-            training = compute_feature_deltas(self._training.project(self.features))
+            training = slowness.compute_feature_deltas(self._training.project(self.features))
             groups = list(map(Moments.project, self.groups, self.refits))
             # Use max(training, validation) Δ: a lower validation Δ is sampling noise.
-            held_out = np.maximum(compute_feature_deltas(merge_moments(groups)), training)
+            held_out = np.maximum(slowness.compute_feature_deltas(merge_moments(groups)), training)
             concentration = np.diag(_compute_concentration(self.groups, self.features))
             deltas[: len(held_out)] = held_out * concentration
-        return float(np.log(np.clip(deltas, MIN_DELTA, MAX_DELTA)).sum())
+        return float(np.log(np.clip(deltas, slowness.MIN_DELTA, slowness.MAX_DELTA)).sum())
 
     def validate_features(self) -> HeldOutFeatures:
         """Order the features on the training pairs, as the export does, and evaluate them."""
-        deltas, rotation = solve_readout_sfa(self._training.project(self.features))
+        deltas, rotation = slowness.solve_readout_sfa(self._training.project(self.features))
         refits = (rotation @ refit for refit in self.refits)
         return HeldOutFeatures(deltas, list(map(Moments.project, self.groups, refits)))
 
@@ -119,9 +112,13 @@ class Readout:
 def summarize_validation(groups: list[Moments]) -> Validation:
     """Pool the moments that features have on each group of held-out pairs."""
     total = merge_moments(groups)
-    replicates = [compute_feature_deltas(merge_moments(g)) for g in iter_complements(groups)]
-    log_errors = np.sqrt((len(groups) - 1) * np.log(np.maximum(replicates, MIN_DELTA)).var(axis=0))
-    return Validation(compute_feature_deltas(total), log_errors, total.pair_count)
+    replicates = [
+        slowness.compute_feature_deltas(merge_moments(g)) for g in iter_complements(groups)
+    ]
+    log_errors = np.sqrt(
+        (len(groups) - 1) * np.log(np.maximum(replicates, slowness.MIN_DELTA)).var(axis=0)
+    )
+    return Validation(slowness.compute_feature_deltas(total), log_errors, total.pair_count)
 
 
 def iter_complements(groups: list[Moments]) -> Iterator[list[Moments]]:
@@ -146,13 +143,13 @@ def _compute_concentration(groups: list[Moments], features: np.ndarray) -> np.nd
 def _solve_replicated_sfa(groups: list[Moments], count: int) -> np.ndarray:
     """Return the `count` white, ordered features with the lowest product of Δ and concentration."""
     total = merge_moments(groups)
-    deltas, features = solve_readout_sfa(total)
+    deltas, features = slowness.solve_readout_sfa(total)
     if len(features) <= count:
         return features
-    roots = np.sqrt(np.maximum(deltas, MIN_DELTA))
+    roots = np.sqrt(np.maximum(deltas, slowness.MIN_DELTA))
     products = _compute_concentration(groups, features) * roots * roots[:, None]
     axes = np.linalg.eigh(products)[1][:, :count] / roots[:, None]
-    return solve_linear_sfa(total, np.linalg.qr(axes)[0].T @ features)[1]
+    return slowness.solve_linear_sfa(total, np.linalg.qr(axes)[0].T @ features)[1]
 
 
 def select_readout(members: list[MemberStatistics], count: int, min_count: int = 1) -> Readout:
@@ -169,7 +166,7 @@ def _iter_candidates(members: list[MemberStatistics], count: int) -> Iterator[Re
     width = len(members[0].trained_readout)
     trained = [_solve_in_span(member.training, member.trained_readout) for member in members]
     refitted = [
-        [solve_regularized_sfa(m.training, ridge, width, m.linear_count) for m in members]
+        [slowness.solve_regularized_sfa(m.training, ridge, width, m.linear_count) for m in members]
         for ridge in _RIDGES
     ]
     for matrices in [trained, *refitted]:
@@ -181,4 +178,4 @@ def _iter_candidates(members: list[MemberStatistics], count: int) -> Iterator[Re
 
 def _solve_in_span(moments: Moments, basis: np.ndarray) -> np.ndarray:
     """Return the combinations of the rows of `basis`, slowest first."""
-    return solve_readout_sfa(moments.project(basis))[1] @ basis
+    return slowness.solve_readout_sfa(moments.project(basis))[1] @ basis

@@ -14,15 +14,10 @@ from keras_powersfa.calibration.probe import find_whitening_layers
 from keras_powersfa.estimator.datasets import Dataset, SeriesDataset
 from keras_powersfa.estimator.models.network import ModelConfig, Network
 from keras_powersfa.estimator.settings import Settings
+from keras_powersfa.estimator.training import stack
 from keras_powersfa.estimator.training.monitor import Monitor
 from keras_powersfa.estimator.training.sampler import StackSampler, make_row_reader
 from keras_powersfa.estimator.training.schedule import History, Schedule
-from keras_powersfa.estimator.training.stack import (
-    StackState,
-    get_stack_functions,
-    read_state,
-    write_state,
-)
 
 
 def train_networks(
@@ -34,7 +29,7 @@ def train_networks(
 ) -> History:
     """Train `networks` in place, each on its own results of `encode_dataset`."""
     models, training = [network.model for network in networks], config.training
-    functions = get_stack_functions(config)
+    functions = stack.get_stack_functions(config)
     # The whiteness penalty compares different runs, so it needs many short ones.
     options = {} if training.whitens_batches else {"run_length": 2}
     # Larger batches would only repeat rows. Powers of two let other fits reuse the compiled step.
@@ -43,13 +38,13 @@ def train_networks(
     monitor = Monitor(trainings, validations, len(models) * training.steps_per_epoch * batch_size)
     read_rows, rng = make_row_reader(trainings), np.random.default_rng(settings.seed)
 
-    def compute_outputs(state: StackState, rows: np.ndarray) -> np.ndarray:
+    def compute_outputs(state: stack.StackState, rows: np.ndarray) -> np.ndarray:
         outputs = functions.compute_outputs(state.weights, state.buffers, read_rows(rows))
         return ops.convert_to_numpy(outputs)
 
-    state = read_state(models)
+    state = stack.read_state(models)
     untrained = monitor.evaluate_networks(partial(compute_outputs, state))
-    schedule = Schedule[StackState](untrained, training.learning_rate, settings)
+    schedule = Schedule[stack.StackState](untrained, training.learning_rate, settings)
     epoch, step_count = 0, training.steps_per_epoch
     with tqdm(desc="PowerSFA", unit=" epochs", delay=5, disable=not settings.verbose) as progress:
         while epoch < schedule.decay_epochs.stop:
@@ -62,7 +57,7 @@ def train_networks(
             state = schedule.end_epoch(epoch, evaluation, state)
             epoch += 1
             progress.update()
-    write_state(models, state)
+    stack.write_state(models, state)
     for network, dataset in zip(networks, trainings, strict=True):
         if find_whitening_layers(network.backbone):
             calibrate(network.backbone, dataset.make_batches(batch_size))

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from numpy.typing import NDArray
 
 from keras_powersfa.datasets.anvil import AnvilCamera
 from keras_powersfa.paper.harness.report import create_subplots, plot_images
@@ -14,14 +13,14 @@ from keras_powersfa.paper.harness.report import create_subplots, plot_images
 _POSE_VARIABLES = {"x": ("x", 1, "%"), "y": ("y", 1, "%"), "angle": ("angle (°)", 360, "°")}
 
 
-def plot_sample_frames(poses: NDArray[np.float64]) -> Figure:
+def plot_sample_frames(poses: np.ndarray) -> Figure:
     """Plots Figure 3: one frame per pose, at the paper's size."""
     titles = ["x = {:.2f}, y = {:.2f}, Φ = {:.0f}°".format(*pose) for pose in poses]
     size = 2.7 * len(poses), 3
     return plot_images(AnvilCamera()(poses), titles, size, font_size=10, vmin=0, vmax=255)
 
 
-def plot_predictions(trials: Mapping[str, Mapping[str, Any]], poses: NDArray[np.float64]) -> Figure:
+def plot_predictions(trials: Mapping[str, Mapping[str, Any]], poses: np.ndarray) -> Figure:
     """Plots Figure 4 plus the angle: predicted against true poses, one column per model."""
     figure, axes = create_subplots((2.5 * len(trials) + 0.3, 8), 3, len(trials), sharey="row")
     for column, (name, trial) in zip(axes.T, trials.items(), strict=True):

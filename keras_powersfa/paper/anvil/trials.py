@@ -10,7 +10,6 @@ import numpy as np
 from keras import layers
 from keras.callbacks import LambdaCallback
 from numpy.polynomial.chebyshev import chebvander2d
-from numpy.typing import NDArray
 
 from keras_powersfa import SeriesBatches, Whitening, calibrate, delta_values
 from keras_powersfa.baselines import LinearSFA
@@ -111,7 +110,7 @@ def run_true_pose_trial(walks: Walks, n_outputs: int) -> dict[str, Any]:
     return run_estimator_trial(LinearSFA(n_outputs), walks, cameras, [n_outputs])
 
 
-def _expand_fourier_basis(poses: Poses) -> NDArray[np.float64]:
+def _expand_fourier_basis(poses: Poses) -> np.ndarray:
     """Returns all products of cos(iπx), cos(jπy), and cos(kΦ) or sin(kΦ), except the constant."""
     x, y = np.cos(np.pi * poses[:, :2].T)
     position_basis = chebvander2d(x, y, [_MAX_POSITION_ORDER, _MAX_POSITION_ORDER])
@@ -120,7 +119,7 @@ def _expand_fourier_basis(poses: Poses) -> NDArray[np.float64]:
     return (position_basis[:, :, None] * angle_basis[:, None]).reshape(len(poses), -1)[:, 1:]
 
 
-def _render_scaled(camera: Camera, poses: Poses) -> NDArray[np.float32]:
+def _render_scaled(camera: Camera, poses: Poses) -> np.ndarray:
     return np.divide(camera(poses), _PIXEL_SCALE, dtype=np.float32)
 
 

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.decomposition import PCA
 
@@ -149,11 +148,11 @@ def _fit_graph_sfa(
     """
     pixels = standardize_images(views.images).reshape(len(views), -1).astype(np.float64)
 
-    def compute_principal_components(rows: Rows) -> NDArray[np.float64]:
+    def compute_principal_components(rows: Rows) -> np.ndarray:
         size = min(_PCA_SIZES[-1], len(rows) * 9 // 10)
         return PCA(size, svd_solver="full").fit(pixels[rows]).transform(pixels)
 
-    def compute_slow_features(x: NDArray[np.float64], rows: Rows) -> NDArray[np.float64]:
+    def compute_slow_features(x: np.ndarray, rows: Rows) -> np.ndarray:
         return GraphSFA(N_FEATURES).fit(x[rows], graph[rows][:, rows]).transform(x)
 
     fitting_rows, validation_rows = split_rows(training_rows, 1 - VALIDATION_FRACTION, seed)

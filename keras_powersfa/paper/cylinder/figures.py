@@ -2,7 +2,6 @@
 
 import numpy as np
 from matplotlib.figure import Figure
-from numpy.typing import NDArray
 from scipy.linalg import orthogonal_procrustes
 from scipy.spatial.distance import cdist
 
@@ -29,7 +28,7 @@ def plot_sample_views(views: Views, credit: str) -> Figure:
 
 
 def plot_cylinder(
-    features: NDArray[np.floating], views: Views, training_rows: Rows, test_rows: Rows, title: str
+    features: np.ndarray, views: Views, training_rows: Rows, test_rows: Rows, title: str
 ) -> Figure:
     """Plots Figure 6 (top, coloured by azimuth) and Figure 7 (bottom, by elevation)."""
     points = _align_embedding(features, views, training_rows)
@@ -56,9 +55,7 @@ def plot_cylinder(
     return figure
 
 
-def _align_embedding(
-    features: NDArray[np.floating], views: Views, training_rows: Rows
-) -> NDArray[np.floating]:
+def _align_embedding(features: np.ndarray, views: Views, training_rows: Rows) -> np.ndarray:
     """Applies an orthogonal transform to `features` so that elevation is the third axis.
 
     The three slowest features have nearly equal Δ-values, so their rotation is arbitrary.

@@ -8,7 +8,6 @@ from typing import Any
 import keras
 import numpy as np
 from keras import layers
-from numpy.typing import NDArray
 from scipy import sparse
 
 from keras_powersfa import GraphBatches, calibrate
@@ -66,9 +65,9 @@ NETWORKS: dict[str, Callable[[tuple[int, ...]], keras.Model]] = {
 def embed_views(
     network: str,
     config: ViewTrainingConfig,
-    images: NDArray[Any],
+    images: np.ndarray,
     graph: sparse.csr_array,
-    training_rows: NDArray[np.intp],
+    training_rows: np.ndarray,
     seed: int,
 ) -> dict[str, Any]:
     """Trains one of `NETWORKS` on `training_rows`, and returns the features of all images."""
@@ -94,7 +93,7 @@ def embed_views(
     }
 
 
-def standardize_images(images: NDArray[Any]) -> NDArray[np.float32]:
+def standardize_images(images: np.ndarray) -> np.ndarray:
     """Scales each image to mean 0 and variance 1, and adds a channel axis."""
     x = images[..., None].astype(np.float32)
     x -= x.mean(axis=(1, 2), keepdims=True)
@@ -104,8 +103,8 @@ def standardize_images(images: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def shift_images_randomly(
-    images: NDArray[Any], max_shift: int, rng: np.random.Generator
-) -> NDArray[Any]:
+    images: np.ndarray, max_shift: int, rng: np.random.Generator
+) -> np.ndarray:
     """Shifts each image by up to `max_shift` pixels per direction, with edge padding."""
     padded = np.pad(images, [(0, 0), *[(max_shift, max_shift)] * 2, (0, 0)], mode="edge")
     tops, lefts = rng.integers(2 * max_shift + 1, size=(len(images), 2)).T

@@ -1,7 +1,6 @@
 """Scores for how well an embedding of views encodes their azimuth and elevation."""
 
 import numpy as np
-from numpy.typing import NDArray
 from sklearn.linear_model import LinearRegression
 from sklearn.metrics import r2_score
 
@@ -14,17 +13,17 @@ SCORE_COLUMNS = {
     "median_azimuth_error_deg": ("Median azimuth error (°)", ".1f"),
 }
 
-Rows = NDArray[np.intp]
+Rows = np.ndarray
 
 
-def compute_cylinder_coordinates(views: Views) -> NDArray[np.float64]:
+def compute_cylinder_coordinates(views: Views) -> np.ndarray:
     """Returns the cosine and sine of each view's azimuth, and its elevation."""
     angle = np.deg2rad(views.azimuth_deg)
     return np.column_stack([np.cos(angle), np.sin(angle), views.elevation_deg])
 
 
 def score_embedding(
-    features: NDArray[np.floating], views: Views, training_rows: Rows, test_rows: Rows
+    features: np.ndarray, views: Views, training_rows: Rows, test_rows: Rows
 ) -> dict[str, float]:
     """Fits a linear read-out on `training_rows`, and returns its scores on `test_rows`."""
     targets = compute_cylinder_coordinates(views)

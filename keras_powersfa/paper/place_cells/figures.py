@@ -5,15 +5,12 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from numpy.typing import NDArray
 
 from keras_powersfa.datasets.arena import render_frames
 from keras_powersfa.paper.harness.report import create_subplots, plot_images
 from keras_powersfa.paper.place_cells.scores import TUNING_BIN_EDGES, compute_activation_maps
 from keras_powersfa.paper.place_cells.videos import HEADINGS
 from keras_powersfa.paper.readout import Poses
-
-Array = NDArray[Any]
 
 _SLOW_STYLE = {"cmap": "RdBu_r", "vmin": -3, "vmax": 3}
 _SPARSE_STYLE = {"cmap": "magma", "vmin": -1, "vmax": 6}
@@ -52,7 +49,7 @@ def plot_place_cells(trials: Mapping[str, Mapping[str, Any]]) -> dict[str, Figur
     }
 
 
-def plot_tuning_curves(curves_by_model: Mapping[str, Array]) -> Figure:
+def plot_tuning_curves(curves_by_model: Mapping[str, np.ndarray]) -> Figure:
     """Plots each model's (features, bins) tuning curves, coloured by their preferred heading."""
     count = len(curves_by_model)
     figure, axes = create_subplots((10, 0.6 + 1.6 * count), count, sharex=True, sharey=True)
@@ -65,7 +62,7 @@ def plot_tuning_curves(curves_by_model: Mapping[str, Array]) -> Figure:
     return figure
 
 
-def _plot_map_rows(rows: Mapping[str, Array], style: dict[str, Any], title: str) -> Figure:
+def _plot_map_rows(rows: Mapping[str, np.ndarray], style: dict[str, Any], title: str) -> Figure:
     column_count = len(next(iter(rows.values())))
     size = 15, 0.7 + 12.7 / column_count * len(rows)
     figure, axes = create_subplots(size, len(rows), column_count, squeeze=False)
@@ -76,7 +73,7 @@ def _plot_map_rows(rows: Mapping[str, Array], style: dict[str, Any], title: str)
     return figure
 
 
-def _draw_maps(figure: Figure, maps: Array, style: dict[str, Any]) -> None:
+def _draw_maps(figure: Figure, maps: np.ndarray, style: dict[str, Any]) -> None:
     for ax, values in zip(figure.axes, maps, strict=True):
         image = ax.imshow(values, origin="lower", **style)
         ax.set(xticks=[], yticks=[])

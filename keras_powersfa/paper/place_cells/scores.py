@@ -4,15 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import ndimage, stats
 from sklearn.decomposition import FastICA
 
 from keras_powersfa.datasets.known import unexplained_variance
 from keras_powersfa.paper.place_cells.videos import PLACE, Motion
 from keras_powersfa.paper.readout import Walks, compute_pose_errors, predict_poses
-
-Array = NDArray[Any]
 
 SCORE_COLUMNS = {
     "single_peaks": ("Single-peaked fields", ".1f"),
@@ -50,7 +47,7 @@ def score_trial(trial: dict[str, Any], motion: Motion, walks: Walks) -> dict[str
 
 
 def score_slow_features(
-    features: Mapping[str, Array], motion: Motion, walks: Walks
+    features: Mapping[str, np.ndarray], motion: Motion, walks: Walks
 ) -> dict[str, float]:
     """Scores the "test" features, with a readout that is fitted on the "labelled" ones.
 
@@ -76,12 +73,12 @@ def score_slow_features(
     }
 
 
-def compute_activation_maps(grid_features: Array) -> Array:
+def compute_activation_maps(grid_features: np.ndarray) -> np.ndarray:
     """Averages (y, x, headings, features) over the headings, and returns (features, y, x)."""
     return np.moveaxis(grid_features.mean(axis=2), -1, 0)
 
 
-def count_single_peaks(responses: Array) -> int:
+def count_single_peaks(responses: np.ndarray) -> int:
     """Counts the maps or tuning curves with a high peak, and one region above half of it."""
     if responses.ndim == 2:
         # A tuning curve is periodic, so cut it at its minimum.

@@ -5,15 +5,10 @@ from typing import Any
 
 import keras
 import numpy as np
-from numpy.typing import NDArray
 
 from keras_powersfa import SeriesBatches, calibrate
 from keras_powersfa.baselines import LinearSFA
-from keras_powersfa.paper.architectures import (
-    build_constraint,
-    build_mobilenet,
-    initialize_near_linear,
-)
+from keras_powersfa.paper import architectures
 from keras_powersfa.paper.harness.training import TrainingConfig, refresh_batch_normalization
 from keras_powersfa.paper.place_cells.videos import Motion, Video
 from keras_powersfa.paper.readout import Camera, Poses, Walks, predict_features
@@ -46,12 +41,14 @@ def run_mobilenet_trial(
 ) -> dict[str, Any]:
     """Trains MobileNet with the published whitening, and returns its features and its loss."""
 
-    def render_scaled_frames(poses: Poses) -> NDArray[np.float32]:
+    def render_scaled_frames(poses: Poses) -> np.ndarray:
         return keras.applications.mobilenet.preprocess_input(camera(poses).astype(np.float32))
 
     shape = render_scaled_frames(walks.training[:1]).shape[1:]
-    backbone = initialize_near_linear(build_mobilenet(shape, depth_multiplier=1))
-    whitening = build_constraint("power_zca", _POWER_ITERATIONS, seed)
+    backbone = architectures.initialize_near_linear(
+        architectures.build_mobilenet(shape, depth_multiplier=1)
+    )
+    whitening = architectures.build_constraint("power_zca", _POWER_ITERATIONS, seed)
     layers = [keras.Input(shape), backbone, keras.layers.Dense(N_FEATURES), whitening]
     model = keras.Sequential(layers)
     make_batches = partial(SeriesBatches, seed=seed, transform=render_scaled_frames)

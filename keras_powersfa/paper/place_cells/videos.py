@@ -2,10 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from keras_powersfa.datasets import arena
 from keras_powersfa.paper.readout import TEST_SEED_OFFSET, Camera, Poses, Walks
@@ -21,7 +19,7 @@ class Motion:
 
     position_speed: float
     heading_speed: float
-    compute_waves: Callable[..., NDArray[np.float64]]
+    compute_waves: Callable[..., np.ndarray]
 
 
 PLACE = Motion(arena.SLOW_SPEED, arena.FAST_SPEED, arena.compute_position_waves)
@@ -65,5 +63,5 @@ class Video:
         self.shape, self.dtype = (len(poses), *frame.shape[1:]), frame.dtype
         self.chunks = frame.shape
 
-    def __getitem__(self, rows: slice | NDArray[np.intp]) -> NDArray[Any]:
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
         return self._transform(self._poses[rows])
