@@ -1,7 +1,6 @@
 """Samplers, whose targets list the pairs of neighbouring rows in each batch."""
 
-from keras_powersfa.batches.class_graph import class_graph
-from keras_powersfa.batches.graph import GraphBatches
+from keras_powersfa.batches.graph import GraphBatches, class_graph
 from keras_powersfa.batches.series import SeriesBatches
 
 __all__ = ["GraphBatches", "SeriesBatches", "class_graph"]

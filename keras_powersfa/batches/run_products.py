@@ -2,8 +2,7 @@
 
 from keras import ops
 
-from keras_powersfa._backend import Tensor
-from keras_powersfa._backend.ops import matmul, run_while_loop
+from keras_powersfa._backend.ops import Tensor, matmul, run_while_loop
 from keras_powersfa._backend.replicas import sum_over_replicas
 
 

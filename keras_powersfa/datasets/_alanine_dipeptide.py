@@ -61,12 +61,11 @@ def load_alanine_dipeptide(
             "`load_alanine_dipeptide` reads its files with MDTraj, which the `notebooks` extra "
             "includes. Run `pip install mdtraj`."
         ) from error
-    filenames = [f"trajectory-{index}.dcd" for index in indices]
-    required_files = [_TOPOLOGY_FILENAME, *filenames]
-    directory = download_files("alanine_dipeptide", required_files, url or URL, directory)
+    filenames = [_TOPOLOGY_FILENAME, *(f"trajectory-{index}.dcd" for index in indices)]
+    directory = download_files("alanine_dipeptide", filenames, url or URL, directory)
 
     topology = mdtraj.load_pdb(str(directory / _TOPOLOGY_FILENAME), standard_names=False).topology
-    runs = [_read_positions(directory / filename, topology.n_atoms) for filename in filenames]
+    runs = [_read_positions(directory / filename, topology.n_atoms) for filename in filenames[1:]]
     positions = np.concatenate(runs)
     frames = mdtraj.Trajectory(positions / 10, topology)
     heavy_atoms = [atom for atom in topology.atoms if atom.element.symbol != "H"]

@@ -96,16 +96,10 @@ class NetworkTransformer(SlowTransformer):
     ) -> Scaling:
         if not self.scale and not self._is_linear_only:
             return Scaling(np.zeros(1), np.ones(1), bounds)
-        standard = fit_standard_scaling(rows, pairs, per_value=self._is_table(rows), bounds=bounds)
+        standard = fit_standard_scaling(rows, pairs, self._is_table(rows), bounds)
         return standard if self.scale else scale_uniformly(standard)
 
-    def _set_model(
-        self, feature_model: keras.Model, scaling: Scaling, recordings: Recordings
-    ) -> None:
-        self._store_model(export.prepend_scaling(feature_model, scaling), scaling)
-        self._set_input_schema(recordings.row_shape, recordings.columns)
-
-    def _store_model(self, model: keras.Model, scaling: Scaling) -> None:
+    def _set_model(self, model: keras.Model, scaling: Scaling) -> None:
         self.model_, self._scaling, bounds = model, scaling, scaling.bounds
         self._ignored_columns = bounds.is_ignored if bounds and bounds.is_ignored.any() else None
         # Keras requires one call before an export to ONNX.
@@ -138,7 +132,7 @@ class NetworkTransformer(SlowTransformer):
     def _deserialize_model(self, stored: dict[str, Any]) -> None:
         model = export.deserialize_model(stored["keras"])
         bounds = Bounds(**stored["bounds"]) if stored.get("bounds") else None
-        self._store_model(model, Scaling(stored["mean"], stored["factor"], bounds))
+        self._set_model(model, Scaling(stored["mean"], stored["factor"], bounds))
 
     def __sklearn_clone__(self) -> Self:
         # `fit` never changes the network, and a deep copy would fail on unregistered layers.

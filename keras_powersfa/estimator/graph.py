@@ -24,7 +24,7 @@ from keras_powersfa.estimator.branches import Branch
 from keras_powersfa.estimator.datasets import GraphDataset
 from keras_powersfa.estimator.diagnostics import warn_about_outliers
 from keras_powersfa.estimator.models.custom import configure_custom_network
-from keras_powersfa.estimator.models.export import build_feature_model
+from keras_powersfa.estimator.models.export import build_feature_model, prepend_scaling
 from keras_powersfa.estimator.models.mlp import configure_graph_mlp
 from keras_powersfa.estimator.models.network import Network, encode_dataset
 from keras_powersfa.estimator.preprocessing.bounds import Bounds, apply_bounds, apply_sparse_bounds
@@ -141,7 +141,8 @@ class GraphPowerSFA(NetworkTransformer):
 
         branch = Branch(readout, units, (config.encoder, network.backbone))
         model = build_feature_model(recordings.row_shape, [branch], branch.matrix @ moments.mean)
-        self._set_model(model, scaling, recordings)
+        self._set_model(prepend_scaling(model, scaling), scaling)
+        self._set_input_schema(recordings.row_shape, recordings.columns)
         self.delta_values_ = compute_feature_deltas(moments.project(readout)).clip(min=0)
         self.history_ = {"loss": losses}
         return self

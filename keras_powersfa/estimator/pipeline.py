@@ -96,13 +96,12 @@ class SeriesFit:
 
     def _select_network_features(self, folds: list[Fold], linear: Selection) -> Selection:
         """Return `linear` if it has enough features, and the networks do not improve on it."""
+        dataset = self._jittered
         baseline = self.linear if len(linear.combination) == self._count else None
         for count in self._get_candidate_counts(_get_max_feature_count(folds)):
             settings = replace(self.settings, candidate_count=count)
             configs = self._configure_networks(folds, settings)
-            ensemble, self.history = fit_ensemble(
-                self._jittered, folds, configs, baseline, settings
-            )
+            ensemble, self.history = fit_ensemble(dataset, folds, configs, baseline, settings)
             if ensemble is None:
                 return linear
             if not (configs[0].is_custom or configs[0].is_restricted or self._is_distinct):
@@ -154,14 +153,13 @@ class SeriesFit:
     def _split_pairs(self) -> list[Fold]:
         """Return the folds, or none if the series is too short to validate a network."""
         dataset, settings = self._jittered, self.settings
+        pairs, fraction = dataset.pairs, settings.validation_fraction
         max_pair_count = min(_MAX_FOLDED_PAIRS, _MAX_FOLDED_VALUES / dataset.recordings.row_size)
-        is_small = dataset.pairs.pair_count <= max_pair_count and self.settings.network is None
+        is_small = pairs.pair_count <= max_pair_count and settings.network is None
         default_count = _DEFAULT_SPLIT_COUNT if is_small or self._is_narrow_table else 1
         # A single split loses fewer pairs to the margins of a long lag.
         for split_count in [settings.split_count] if settings.split_count else [default_count, 1]:
-            folds = make_folds(
-                dataset.pairs, split_count, settings.validation_fraction, dataset.span
-            )
+            folds = make_folds(pairs, split_count, fraction, dataset.span)
             if _get_max_feature_count(folds) >= self._count:
                 return folds
         return []

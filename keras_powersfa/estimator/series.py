@@ -21,6 +21,7 @@ from keras_powersfa._data.validation import validate_integer, validate_real
 from keras_powersfa.estimator import diagnostics
 from keras_powersfa.estimator.base import NetworkTransformer
 from keras_powersfa.estimator.datasets import SeriesDataset
+from keras_powersfa.estimator.models.export import prepend_scaling
 from keras_powersfa.estimator.pipeline import SeriesFit
 from keras_powersfa.estimator.preprocessing.bounds import Bounds, apply_bounds
 from keras_powersfa.estimator.preprocessing.outliers import exclude_outliers, make_open_bounds
@@ -153,7 +154,8 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
             scaling = replace(scaling, bounds=bounds.remove_clipping())
 
         # Set last, so that a failed fit leaves the previous result intact.
-        self._set_model(features.model, scaling, unwindowed.recordings)
+        self._set_model(prepend_scaling(features.model, scaling), scaling)
+        self._set_input_schema(unwindowed.recordings.row_shape, unwindowed.recordings.columns)
         self._set_expected_metadata(series, times, groups)
         self.delta_values_ = features.deltas
         self.held_out_delta_values_ = features.validation and features.validation.deltas

@@ -64,7 +64,9 @@ class ImpliedTimescales:
         visible = visible if visible.size else lags
         bottom, top = visible.min() / _AXIS_MARGIN, visible.max() * _AXIS_MARGIN
         for index, (timescales, low, high) in enumerate(values[:, order].transpose(2, 0, 1)):
-            (line,) = ax.plot(lags, timescales, "o-", label=self._get_label(index))
+            period = np.inf if self.periods is None else np.median(self.periods[:, index])
+            label = f"Feature {index + 1}" + (f", period {period:.3g}" if period < np.inf else "")
+            (line,) = ax.plot(lags, timescales, "o-", label=label)
             color, is_infinite = line.get_color(), np.isinf(timescales)
             high = high.clip(max=_OFF_SCALE * top)
             ax.fill_between(lags, low, high, color=color, alpha=0.25, linewidth=0)
@@ -76,10 +78,6 @@ class ImpliedTimescales:
         ax.set_ylim(bottom, top)
         ax.legend(frameon=False)
         return ax
-
-    def _get_label(self, index: int) -> str:
-        period = np.inf if self.periods is None else np.median(self.periods[:, index])
-        return f"Feature {index + 1}" + (f", period {period:.3g}" if np.isfinite(period) else "")
 
 
 def implied_timescales(

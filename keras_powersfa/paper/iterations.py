@@ -1,7 +1,6 @@
 """Figures 8 and 9: how many power iterations are needed. Also a study of section 7's gamma."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -18,7 +17,7 @@ from keras_powersfa.paper import synthetic
 from keras_powersfa.paper.architectures import build_constraint, build_network
 from keras_powersfa.paper.harness import report
 from keras_powersfa.paper.harness.report import create_subplots, print_table
-from keras_powersfa.paper.harness.store import Experiment
+from keras_powersfa.paper.harness.store import Experiment, PathLike
 from keras_powersfa.paper.harness.training import TrainingConfig
 
 _REFERENCE_STYLE: dict[str, Any] = {"color": "0.25", "linestyle": "--"}
@@ -57,7 +56,7 @@ QUICK = Settings(
 )
 
 
-def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
+def run_experiment(out: PathLike, quick: bool = False) -> dict[str, Any]:
     """Trains a linear model with each number of power iterations, and then with each gamma.
 
     Args:

@@ -1,7 +1,6 @@
 """Figures 1 and 2: what a linear model learns under each constraint."""
 
 import dataclasses
-import os
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ from keras_powersfa.datasets.trigonometric import trigonometric_series
 from keras_powersfa.paper import synthetic
 from keras_powersfa.paper.architectures import build_constraint, build_network
 from keras_powersfa.paper.harness.report import create_subplots, print_table
-from keras_powersfa.paper.harness.store import Experiment
+from keras_powersfa.paper.harness.store import Experiment, PathLike
 from keras_powersfa.paper.harness.training import TrainingConfig
 
 TITLES = {
@@ -48,7 +47,7 @@ QUICK = Settings(
 )
 
 
-def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
+def run_experiment(out: PathLike, quick: bool = False) -> dict[str, Any]:
     """Trains the linear model under each constraint and compares it with the closed form.
 
     Args:

@@ -1,14 +1,13 @@
 """Table 1: greedy layer-wise SFA against end-to-end training of the same two networks."""
 
 import dataclasses
-import os
 from functools import partial
 from typing import Any
 
 from keras_powersfa.baselines import LayerwiseSFA
 from keras_powersfa.paper import architectures, table1
 from keras_powersfa.paper.architectures import build_quadratic_network, build_tanh_network
-from keras_powersfa.paper.harness.store import Experiment
+from keras_powersfa.paper.harness.store import Experiment, PathLike
 from keras_powersfa.paper.harness.training import TrainingConfig
 
 NETWORKS: dict[str, Any] = {"quadratic": build_quadratic_network, "tanh": build_tanh_network}
@@ -69,7 +68,7 @@ QUICK = Settings(
 )
 
 
-def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
+def run_experiment(out: PathLike, quick: bool = False) -> dict[str, Any]:
     """Trains both Appendix B networks greedily, with Algorithm 1, and with our best settings.
 
     Args:

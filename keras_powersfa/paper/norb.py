@@ -1,17 +1,17 @@
 """Section 6.3, Figures 5 to 7: photographs of a toy plane, embedded as a cylinder."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from keras_powersfa.datasets.smallnorb import load_smallnorb
 from keras_powersfa.datasets.views import Views, read_views
 from keras_powersfa.paper.cylinder.experiment import run_cylinder
+from keras_powersfa.paper.harness.store import PathLike
 
 CREDIT = "smallNORB, by Fu Jie Huang and Yann LeCun (LeCun, Huang and Bottou, CVPR 2004)"
 
 
-def load_views(data: str | os.PathLike[str] | None = None) -> tuple[Views, str]:
+def load_views(data: PathLike | None = None) -> tuple[Views, str]:
     """Returns the photographs and their attribution line.
 
     Args:
@@ -28,7 +28,7 @@ def load_views(data: str | os.PathLike[str] | None = None) -> tuple[Views, str]:
 
 
 def run_experiment(
-    out: str | os.PathLike[str], quick: bool = False, data: str | os.PathLike[str] | None = None
+    out: PathLike, quick: bool = False, data: PathLike | None = None
 ) -> dict[str, Any]:
     """Embeds the plane with both MobileNets, a small CNN, `GraphPowerSFA` and linear graph SFA.
 

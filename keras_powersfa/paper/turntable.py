@@ -1,6 +1,5 @@
 """The NORB experiment on the rendered anvil, which needs no download."""
 
-import os
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from keras_powersfa.datasets.anvil import render_views
 from keras_powersfa.datasets.views import Views
 from keras_powersfa.paper.cylinder.experiment import run_cylinder
+from keras_powersfa.paper.harness.store import PathLike
 
 CREDIT = "Rendered anvil; these are not NORB photographs"
 
@@ -19,7 +19,7 @@ def load_views(size: int = 96) -> Views:
     return Views(images, azimuth, elevation, lighting)
 
 
-def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
+def run_experiment(out: PathLike, quick: bool = False) -> dict[str, Any]:
     """Embeds the anvil with a small CNN, `GraphPowerSFA` and linear graph SFA.
 
     Args:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import os
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from keras_powersfa.baselines import LayerwiseSFA, convert_to_keras
 from keras_powersfa.datasets.trigonometric import trigonometric_series
 from keras_powersfa.paper import architectures, linear, table1
-from keras_powersfa.paper.harness.store import Experiment
+from keras_powersfa.paper.harness.store import Experiment, PathLike
 from keras_powersfa.paper.harness.training import TrainingConfig
 
 NETWORKS = ("quadratic", "tanh")
@@ -66,7 +65,7 @@ QUICK = Settings(
 )
 
 
-def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
+def run_experiment(out: PathLike, quick: bool = False) -> dict[str, Any]:
     """Trains a linear model, and both networks from the greedy solution and from random weights.
 
     Args:

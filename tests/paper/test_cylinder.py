@@ -1,5 +1,6 @@
 """Tests the experiment shared by `reproduce norb` and `reproduce turntable`."""
 
+from dataclasses import replace
 from functools import partial
 
 import keras
@@ -115,7 +116,7 @@ def test_training_does_not_depend_on_test_images(views):
         keras.utils.set_random_seed(0)
         config = ViewTrainingConfig(steps=3, max_shift=1)
         results.append(
-            embed_views("small_cnn", config, images, views.neighbor_graph(), training_rows, 0)
+            embed_views("small_cnn", config, replace(views, images=images), training_rows, 0)
         )
     assert_allclose(*(result["features"][training_rows] for result in results), atol=1e-3)
 

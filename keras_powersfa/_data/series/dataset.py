@@ -73,12 +73,14 @@ def read_series(
             f"{max_segment_length} sample(s). Lower `lag`, and check that time is the first "
             f"axis.{gap_advice if segmentation.gap_count else ''}"
         )
-    used_row_count = _count_used_rows(segment_lengths, lag, window)
+    # The input rows that are in a window of some pair.
+    lengths = segment_lengths[segment_lengths >= lag + window]
+    used_row_count = np.minimum(lengths, 2 * (lengths - lag)).sum()
     if 2 * used_row_count < recordings.row_count:
         warn(
             f"Only {used_row_count} of {recordings.row_count} rows belong to a pair at lag={lag}; "
             f"the other rows are excluded. A pair needs {lag + window} consecutive rows, and "
-            f"{(segment_lengths < lag + window).sum()} of {len(segments)} segment(s) have fewer. "
+            f"{len(segments) - len(lengths)} of {len(segments)} segment(s) have fewer. "
             f"Lower `lag`{' or `window`' if window > 1 else ''}."
             f"{gap_advice if segmentation.gap_count else ''}"
         )
@@ -93,12 +95,6 @@ def read_series(
             "noise has slow features. Omit `lag`, or make it at least `window`."
         )
     return series._replace(pairs=pairs)
-
-
-def _count_used_rows(segment_lengths: np.ndarray, lag: int, window: int) -> int:
-    """Return the number of input rows that are in a window of some pair."""
-    lengths = segment_lengths[segment_lengths >= lag + window]
-    return int(np.minimum(lengths, 2 * (lengths - lag)).sum())
 
 
 def get_unwindowed_series(series: Series) -> Series:

@@ -51,11 +51,7 @@ def group_by_channel(rows: np.ndarray, per_value: bool) -> np.ndarray:
 
 
 def fit_standard_scaling(
-    recordings: Recordings,
-    pairs: PairIndex | None,
-    *,
-    per_value: bool,
-    bounds: Bounds | None = None,
+    recordings: Recordings, pairs: PairIndex | None, per_value: bool, bounds: Bounds | None = None
 ) -> Scaling:
     """Scale to zero mean and unit variance: each value of a row, or else each image channel."""
     chunks = (apply_bounds(rows, bounds) for rows in recordings.iter_chunks(pairs))

@@ -8,6 +8,7 @@ training pairs. That last step is itself validated, by leaving out one group of 
 
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,10 +17,11 @@ from scipy import linalg
 
 from keras_powersfa._closed_form import slowness
 from keras_powersfa._closed_form.moments import Moments, merge_moments
-from keras_powersfa.estimator.selection.alignment import RANK_TOLERANCE, Alignment, align_members
 
 # Candidate ridges, from no regularisation to the whole variance of the hidden units.
 _RIDGES = (0.0, 0.1, 1.0)
+# Directions with less relative variance are float32 rounding error.
+_RANK_TOLERANCE = 1e-10
 
 
 class MemberStatistics(NamedTuple):
@@ -55,6 +57,48 @@ class HeldOutFeatures(NamedTuple):
     groups: list[Moments]
 
 
+class Alignment(NamedTuple):
+    """Per member, the map `matrix @ (units - mean)` to the coordinates that all members share."""
+
+    matrices: list[np.ndarray]
+    means: list[np.ndarray]
+
+    def pool_moments(self, validation: list[list[Moments]]) -> list[Moments]:
+        """Return the out-of-fold moments of each group, given those of each member's units."""
+        aligned = []
+        for groups, matrix, mean in zip(validation, self.matrices, self.means, strict=True):
+            # The signs of these features do not matter, so they need no `head`.
+            centered = [replace(g, mean=g.mean - mean, head=g.head[:1]) for g in groups]
+            aligned.append([replace(g, allows_few_pairs=True).project(matrix) for g in centered])
+        return [merge_moments(list(group)) for group in zip(*aligned, strict=True)]
+
+
+def _align_members(samples: list[np.ndarray], matrices: list[np.ndarray]) -> Alignment:
+    """Regress the leading principal components of all whitened members on each member.
+
+    Args:
+        samples: Each member's hidden units, on the same rows.
+        matrices: Each member's readout of its hidden units.
+    """
+    means = [sample.mean(axis=0, dtype=float) for sample in samples]
+    whitened, outputs = [], []
+    for sample, matrix in zip(samples, matrices, strict=True):
+        # A product in the units' own precision is faster, and as accurate as the model's.
+        values = (sample @ matrix.T.astype(sample.dtype)).astype(float)
+        values -= values.mean(axis=0)
+        variances, axes = np.linalg.eigh(values.T @ values / len(values))
+        is_kept = variances > _RANK_TOLERANCE * variances[-1]
+        whitening = axes[:, is_kept] / np.sqrt(variances[is_kept])
+        whitened.append(whitening.T @ matrix)
+        outputs.append(values @ whitening)
+    stacked, widths = np.hstack(outputs), list(map(len, whitened))
+    variances, axes = np.linalg.eigh(stacked.T @ stacked / len(stacked))
+    leading = (axes * np.sqrt(variances.clip(0)))[:, -max(widths) :]
+    # The covariance of whitened outputs with a whitened component is the regression coefficient.
+    coefficients = np.split(leading, np.cumsum(widths)[:-1])
+    return Alignment([c.T @ w for c, w in zip(coefficients, whitened, strict=True)], means)
+
+
 class Readout:
     """A candidate readout, with its features ordered by out-of-fold Δ.
 
@@ -67,7 +111,7 @@ class Readout:
         self, members: list[MemberStatistics], matrices: list[np.ndarray], count: int
     ) -> None:
         self.count = count
-        self.alignment = align_members([member.sample for member in members], matrices)
+        self.alignment = _align_members([member.sample for member in members], matrices)
         self.groups = self.alignment.pool_moments([member.validation for member in members])
         (self._training,) = self.alignment.pool_moments([[member.training] for member in members])
         self.features = _solve_replicated_sfa(self.groups, count)
@@ -137,7 +181,7 @@ def _compute_concentration(groups: list[Moments], features: np.ndarray) -> np.nd
     others = 1 - np.eye(len(groups))  # Subtracting from the total would lose light groups.
     counts, sums, squares = (np.tensordot(others, part, 1) for part in (counts, sums, squares))
     variances, axes = np.linalg.eigh((squares - sums.mT @ sums / counts) / counts)
-    return (axes / np.maximum(variances, RANK_TOLERANCE)[:, None] @ axes.mT).mean(axis=0)
+    return (axes / np.maximum(variances, _RANK_TOLERANCE)[:, None] @ axes.mT).mean(axis=0)
 
 
 def _solve_replicated_sfa(groups: list[Moments], count: int) -> np.ndarray:
@@ -164,7 +208,10 @@ def select_readout(members: list[MemberStatistics], count: int, min_count: int =
 def _iter_candidates(members: list[MemberStatistics], count: int) -> Iterator[Readout]:
     """Yield readouts of the trained outputs, and of all units per ridge."""
     width = len(members[0].trained_readout)
-    trained = [_solve_in_span(member.training, member.trained_readout) for member in members]
+    trained = [
+        slowness.solve_readout_sfa(m.training.project(m.trained_readout))[1] @ m.trained_readout
+        for m in members
+    ]
     refitted = [
         [slowness.solve_regularized_sfa(m.training, ridge, width, m.linear_count) for m in members]
         for ridge in _RIDGES
@@ -174,8 +221,3 @@ def _iter_candidates(members: list[MemberStatistics], count: int) -> Iterator[Re
         # better where few pairs are held out.
         for size in (count, width) if all(map(len, matrices)) else ():
             yield Readout(members, [m[:size] for m in matrices], count)
-
-
-def _solve_in_span(moments: Moments, basis: np.ndarray) -> np.ndarray:
-    """Return the combinations of the rows of `basis`, slowest first."""
-    return slowness.solve_readout_sfa(moments.project(basis))[1] @ basis

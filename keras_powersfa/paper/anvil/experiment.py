@@ -1,6 +1,5 @@
 """The anvil experiment's settings, trials and tables."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +11,7 @@ from keras_powersfa.layers.batch_size import MIN_UNBIASED_ROWS_PER_FEATURE
 from keras_powersfa.paper.anvil import figures, trials
 from keras_powersfa.paper.anvil.videos import Cameras, get_cameras, make_walks
 from keras_powersfa.paper.harness.report import Runs, print_runs
-from keras_powersfa.paper.harness.store import Experiment
+from keras_powersfa.paper.harness.store import Experiment, PathLike
 from keras_powersfa.paper.harness.training import TrainingConfig
 from keras_powersfa.paper.readout import Walks
 
@@ -61,7 +60,7 @@ QUICK = Settings(
 )
 
 
-def run_experiment(out: str | os.PathLike[str], quick: bool = False) -> dict[str, Any]:
+def run_experiment(out: PathLike, quick: bool = False) -> dict[str, Any]:
     """Runs the experiment, prints its tables, and writes its figures and `results.json` to `out`.
 
     Args:

@@ -1,12 +1,10 @@
 """Section 6.3 for any object: embed its views in three dimensions, and score the cylinder."""
 
 import hashlib
-import os
 from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 from sklearn.decomposition import PCA
 
 from keras_powersfa.baselines import GraphSFA
@@ -16,7 +14,7 @@ from keras_powersfa.paper.cylinder import figures, networks
 from keras_powersfa.paper.cylinder.networks import N_FEATURES, standardize_images
 from keras_powersfa.paper.cylinder.scores import SCORE_COLUMNS, Rows, score_embedding
 from keras_powersfa.paper.harness.report import Runs, print_runs
-from keras_powersfa.paper.harness.store import Experiment
+from keras_powersfa.paper.harness.store import Experiment, PathLike
 
 TRAINING_FRACTION = 660 / 972
 VALIDATION_FRACTION = 1 / 6
@@ -35,7 +33,7 @@ _MODEL_TITLES = {
 
 def run_cylinder(
     name: str,
-    output_directory: str | os.PathLike[str],
+    output_directory: PathLike,
     views: Views,
     credit: str,
     *,
@@ -72,7 +70,7 @@ def run_cylinder(
     cnn_config = networks.QUICK_CONFIG if quick else networks.SMALL_CNN_CONFIG
     paper_configs = networks.PAPER_CONFIGS if include_mobilenets and not quick else {}
     configs = {**paper_configs, "small_cnn": cnn_config}
-    graph = views.neighbor_graph()
+    views.neighbor_graph()  # Validates the angles before anything is written.
     checksum = hashlib.sha256(b"".join(a.tobytes() for a in vars(views).values())).hexdigest()
     settings = {
         "data": {"credit": credit, "sha256": checksum, "shape": views.images.shape},
@@ -102,11 +100,10 @@ def run_cylinder(
     for split, models in summary.items():
         for model, config in configs.items():
             if split == "random" or not config.n_iterations:
-                embed = partial(networks.embed_views, model, config, views.images, graph)
+                embed = partial(networks.embed_views, model, config, views)
                 models[model] = run_seeds(split, model, embed, config.n_seeds)
         for model, fit_model in (("estimator", _fit_estimator), ("graph_sfa", _fit_graph_sfa)):
-            embed = partial(fit_model, views, graph)
-            models[model] = run_seeds(split, model, embed, cnn_config.n_seeds)
+            models[model] = run_seeds(split, model, partial(fit_model, views), cnn_config.n_seeds)
     print_runs(
         f"Linear read-out of {N_FEATURES} features on the test images: mean and standard deviation",
         ["Split", "Model"],
@@ -130,23 +127,20 @@ def split_views_by_lighting(views: Views, seed: int) -> tuple[Rows, Rows]:
     return np.flatnonzero(~is_test), np.flatnonzero(is_test)
 
 
-def _fit_estimator(
-    views: Views, graph: sparse.csr_array, training_rows: Rows, seed: int
-) -> dict[str, Any]:
-    x = standardize_images(views.images)
+def _fit_estimator(views: Views, training_rows: Rows, seed: int) -> dict[str, Any]:
+    x, graph = standardize_images(views.images), views.neighbor_graph()
     model = GraphPowerSFA(N_FEATURES, normalize_degrees=False, random_state=seed)
     model.fit(x[training_rows], adjacency=graph[training_rows][:, training_rows])
     return {"features": model.transform(x)}
 
 
-def _fit_graph_sfa(
-    views: Views, graph: sparse.csr_array, training_rows: Rows, seed: int
-) -> dict[str, Any]:
+def _fit_graph_sfa(views: Views, training_rows: Rows, seed: int) -> dict[str, Any]:
     """Fits linear graph SFA after PCA, choosing the number of components on validation rows.
 
     There are more pixels than images, so without PCA it would overfit the training graph.
     """
     pixels = standardize_images(views.images).reshape(len(views), -1).astype(np.float64)
+    graph = views.neighbor_graph()
 
     def compute_principal_components(rows: Rows) -> np.ndarray:
         size = min(_PCA_SIZES[-1], len(rows) * 9 // 10)

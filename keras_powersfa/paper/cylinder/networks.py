@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 from keras import layers
-from scipy import sparse
 
 from keras_powersfa import GraphBatches, calibrate
+from keras_powersfa.datasets.views import Views
 from keras_powersfa.paper import architectures
 from keras_powersfa.paper.harness.training import TrainingConfig, refresh_batch_normalization
 
@@ -63,15 +63,10 @@ NETWORKS: dict[str, Callable[[tuple[int, ...]], keras.Model]] = {
 
 
 def embed_views(
-    network: str,
-    config: ViewTrainingConfig,
-    images: np.ndarray,
-    graph: sparse.csr_array,
-    training_rows: np.ndarray,
-    seed: int,
+    network: str, config: ViewTrainingConfig, views: Views, training_rows: np.ndarray, seed: int
 ) -> dict[str, Any]:
     """Trains one of `NETWORKS` on `training_rows`, and returns the features of all images."""
-    x = standardize_images(images)
+    x, graph = standardize_images(views.images), views.neighbor_graph()
     x_train, training_graph = x[training_rows], graph[training_rows][:, training_rows]
     backbone = architectures.initialize_near_linear(NETWORKS[network](x.shape[1:]))
     method = "power" if config.n_iterations else "exact"

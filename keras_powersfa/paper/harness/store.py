@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 
 from keras_powersfa.paper.harness.report import Runs
 
+PathLike = str | os.PathLike[str]
 RESULTS_FILENAME = "results.json"
 # Increment when a code change alters the results for equal settings, to invalidate stored trials.
 _REVISION = 4
@@ -41,7 +42,7 @@ class Experiment:
         FileExistsError: If the directory contains a `results.json` that no experiment wrote.
     """
 
-    def __init__(self, name: str, output_directory: str | os.PathLike[str], settings: Any) -> None:
+    def __init__(self, name: str, output_directory: PathLike, settings: Any) -> None:
         identity = {
             "experiment": name,
             "revision": _REVISION,

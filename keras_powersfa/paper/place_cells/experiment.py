@@ -1,6 +1,5 @@
 """The place-cell experiment's settings, trials and tables."""
 
-import os
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ from keras_powersfa.baselines import HierarchicalSFA
 from keras_powersfa.datasets.arena import random_walk, render_frames
 from keras_powersfa.estimator import PowerSFA
 from keras_powersfa.paper.harness.report import Runs, print_runs
-from keras_powersfa.paper.harness.store import Experiment
+from keras_powersfa.paper.harness.store import Experiment, PathLike
 from keras_powersfa.paper.harness.training import TrainingConfig
 from keras_powersfa.paper.place_cells import figures, trials
 from keras_powersfa.paper.place_cells.scores import SCORE_COLUMNS, score_trial
@@ -49,7 +48,7 @@ QUICK = Settings(n_seeds=1, frame_count=15_000, width=32, mobilenet=None, option
 
 
 def run_experiment(
-    out: str | os.PathLike[str],
+    out: PathLike,
     quick: bool = False,
     *,
     frames: int | None = None,
@@ -72,8 +71,16 @@ def run_experiment(
     Raises:
         ValueError: If `frames`, `width` or `steps` is out of range.
     """
-    quick_settings = QUICK if (frames, width, steps) == (None, None, None) else ONE_SEED
-    settings = _resolve_settings(quick_settings if quick else FULL, frames, width, steps)
+    is_resized = (frames, width, steps) != (None, None, None)
+    settings = (ONE_SEED if is_resized else QUICK) if quick else FULL
+    if frames is not None:
+        validate_integer("frames", frames, _MIN_FRAMES, _MAX_FRAMES)
+        settings = replace(settings, frame_count=frames)
+    if width is not None:
+        settings = replace(settings, width=validate_integer("width", width, _MIN_WIDTH))
+    if steps is not None:
+        mobilenet = replace(_MOBILENET, steps=validate_integer("steps", steps))
+        settings = replace(settings, mobilenet=mobilenet)
     # Rendering validates the width, so it precedes any change to the output directory.
     frames_figure = figures.plot_frames(random_walk(4, seed=0), settings.width)
     experiment = Experiment("place_cells", out, settings)
@@ -92,20 +99,6 @@ def run_experiment(
         "head direction": _report_scores("Head-direction cells: the position changes fast", head),
     }
     return experiment.save_summary(summary)
-
-
-def _resolve_settings(
-    settings: Settings, frames: int | None, width: int | None, steps: int | None
-) -> Settings:
-    if frames is not None:
-        validate_integer("frames", frames, _MIN_FRAMES, _MAX_FRAMES)
-        settings = replace(settings, frame_count=frames)
-    if width is not None:
-        settings = replace(settings, width=validate_integer("width", width, _MIN_WIDTH))
-    if steps is not None:
-        mobilenet = replace(_MOBILENET, steps=validate_integer("steps", steps))
-        settings = replace(settings, mobilenet=mobilenet)
-    return settings
 
 
 def _run_models(
