@@ -110,13 +110,11 @@ class SlownessLoss(_PairLoss):
         row_weight = sample_weight if self.time_axis is None else None
         pairs = find_pairs(self, y_true, y_pred, sample_weight if self.time_axis else None)
         if self.feature_weights is not None and len(self.feature_weights) != y_pred.shape[-1]:
-            message = (
+            # Keras's handler of a `ValueError` needs a target.
+            raise (TypeError if y_true is None else ValueError)(
                 f"`feature_weights` has {len(self.feature_weights)} entries, "
                 f"but the model has {y_pred.shape[-1]} outputs."
             )
-            if y_true is None:  # Keras's handler of a `ValueError` needs a target.
-                raise TypeError(message)
-            raise ValueError(message)
         if self.time_axis is not None:
             pairs = pairs._replace(weights=pairs.weights / _count_pairs_per_clip(pairs.mask))
         value = self._compute_loss(pairs, row_weight)

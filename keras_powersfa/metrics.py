@@ -49,10 +49,8 @@ class Slowness(keras.metrics.Metric):
         pairs = find_pairs(self, y_true, y_pred, sample_weight)
         width = y_pred.shape[-1]
         if not self._sums:
-            self._sums = [
-                self.add_variable(shape, "zeros", self.dtype)
-                for shape in [(), (width,), (width, width), (), (width, width)]
-            ]
+            shapes = [(), (width,), (width, width), (), (width, width)]
+            self._sums = [self.add_variable(shape, "zeros", self.dtype) for shape in shapes]
         steps = ops.reshape(pairs.check_validity(pairs.compute_weighted_steps()), (-1, width))
         centered, mean, count = pairs.center_rows(lambda total: total)
         # Each batch of a sampler spans the data. Clips may be in time order, so add the scatter
@@ -126,5 +124,4 @@ def delta_values(
     rank, width = len(whitening_matrix), len(moments.mean)
     if rank < width:
         raise ValueError(f"The {width} features cannot be whitened: their rank is {rank}.")
-    deltas, _ = slowness.solve_linear_sfa(moments, whitening_matrix)
-    return deltas
+    return slowness.solve_linear_sfa(moments, whitening_matrix)[0]

@@ -49,9 +49,7 @@ def plot_features(
     tick_labels = [f"$y_{{{number}}}$" for number in range(1, n_features + 1)]
     if deltas is not None:
         values = _validate_vector(deltas, n_features, "deltas", "feature")
-        tick_labels = [
-            f"{name}\nΔ = {value:.3g}" for name, value in zip(tick_labels, values, strict=True)
-        ]
+        tick_labels = list(map("{}\nΔ = {:.3g}".format, tick_labels, values))
     low, high = np.nanmin(table, axis=0), np.nanmax(table, axis=0)
     if spacing is None:
         spacing = 1.15 * float(np.max(high - low)) or 1.0

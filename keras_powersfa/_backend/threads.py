@@ -23,11 +23,8 @@ def limit_blas_threads() -> AbstractContextManager[Any]:
 def _select_blas_libraries() -> ThreadpoolController:
     """Select every loaded BLAS (OpenBLAS, MKL, BLIS, FlexiBLAS) that torch does not depend on."""
     controller = ThreadpoolController()
-    paths = [
-        library["filepath"]
-        for library in controller.info()
-        if library["user_api"] == "blas" and not _controls_torch_threads(library)
-    ]
+    libraries = [library for library in controller.info() if library["user_api"] == "blas"]
+    paths = [library["filepath"] for library in libraries if not _controls_torch_threads(library)]
     return controller.select(filepath=paths)
 
 

@@ -8,25 +8,17 @@ from scipy import sparse
 from keras_powersfa._data.io.dtypes import contains_timestamps
 
 
-def is_graph(values: Any) -> bool:
+def _is_square(values: Any) -> bool:
     """Return whether `values` has the shape of an adjacency matrix."""
     shape = tuple(getattr(values, "shape", ()))
     return len(shape) == 2 and shape[0] == shape[1] > 1
 
 
-def require_no_graph(y: Any) -> None:
-    if is_graph(y):
+def require_no_graph(y: Any, X: Any = None, times: Any = None) -> None:
+    if _is_square(y) or _is_square(times) or (_is_square(X) and _is_adjacency(X)):
         raise ValueError(
-            "The second argument looks like a graph, but it is `y`, which is ignored. Call "
-            "`GraphPowerSFA().fit(x, adjacency=graph)`."
-        )
-
-
-def require_series(X: Any, times: Any) -> None:
-    if is_graph(times) or (is_graph(X) and _is_adjacency(X)):
-        raise ValueError(
-            "`PowerSFA` takes a time series, but received a square matrix like that of a "
-            "graph. Call `GraphPowerSFA().fit(x, adjacency=graph)`."
+            "An argument looks like a graph, but it would be read as data or times, or ignored as "
+            "`y`. Call `GraphPowerSFA().fit(x, adjacency=graph)`."
         )
 
 

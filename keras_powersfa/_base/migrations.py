@@ -39,10 +39,9 @@ def _migrate_format_1_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
     """Map a format 1 `__dict__` to the attributes that `__getstate__` reads today."""
     if "model_" not in attributes:
         return attributes
+    scaling = SimpleNamespace(mean=attributes["_mean"], factor=attributes["_factor"], bounds=None)
     return attributes | {
-        "_scaling": SimpleNamespace(
-            mean=attributes["_mean"], factor=attributes["_factor"], bounds=None
-        ),
+        "_scaling": scaling,
         "held_out_delta_values_": None,
         "glitch_rows_": np.zeros(0, int),
         "time_step_": np.nan,

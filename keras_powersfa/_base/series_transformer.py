@@ -55,9 +55,7 @@ class SeriesTransformer(SlowTransformer):
     ) -> Segmentation:
         """Return the segments of `X`. The output of one new row reads `online_row_count` rows."""
         window = self._fitted_window
-        segmentation = find_segments(
-            X, recordings.starts, times, groups, is_list=recordings.is_list
-        )
+        segmentation = find_segments(X, recordings.starts, recordings.is_list, times, groups)
         if (max_length := np.diff(segmentation.segments).max()) < window:
             raise ValueError(
                 f"The input has no complete window: window={window} needs that many consecutive "

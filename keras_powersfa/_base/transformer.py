@@ -103,11 +103,8 @@ class SlowTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
     def __getstate__(self) -> dict[str, Any]:
         fitted = None
         if hasattr(self, "delta_values_"):
-            results = {
-                name: value
-                for name, value in vars(self).items()
-                if name.endswith("_") and name[0] != "_" and name not in ("model_", "flow_")
-            }
+            names = [name for name in vars(self) if name.endswith("_") and name[0] != "_"]
+            results = {name: vars(self)[name] for name in names if name not in ("model_", "flow_")}
             fitted = {
                 "results": results,
                 "row_shape": self._row_shape,

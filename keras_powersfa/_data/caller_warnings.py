@@ -13,11 +13,9 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     Python shows a warning once per source line. Attributed to a line in this package, it would
     be suppressed for all call sites but the first.
     """
-    packages = (
-        frame.f_globals.get("__name__", "").partition(".")[0]
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
-    stack_level = next(
-        (level for level, package in enumerate(packages, 1) if package not in _LIBRARY_PACKAGES), 1
-    )
+    stack_level = 0
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        stack_level += 1
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARY_PACKAGES:
+            break
     warnings.warn(message, category, stacklevel=stack_level)

@@ -20,13 +20,10 @@ def select_primary_input(x: Any) -> Any:
         return x
     if not x:
         raise ValueError("The dict of inputs is empty.")
-    indexed_names = [
-        name
-        for name, values in x.items()
-        if any(array is not None for array in _get_index_arrays(values))
-    ]
+    indexes = {name: _get_index_arrays(values) for name, values in x.items()}
+    indexed_names = [name for name in x if any(array is not None for array in indexes[name])]
     for name in indexed_names[1:]:
-        current, first = _get_index_arrays(x[name]), _get_index_arrays(x[indexed_names[0]])
+        current, first = indexes[name], indexes[indexed_names[0]]
         if len(current) != len(first) or not all(map(np.array_equal, current, first)):
             raise ValueError(
                 f"The inputs {indexed_names[0]!r} and {name!r} have different indexes. Align them "

@@ -19,12 +19,7 @@ from keras_powersfa._data.validation import validate_choice, validate_integer, v
 from keras_powersfa.estimator.diagnostics import warn_about_outliers
 from keras_powersfa.estimator.models import export
 from keras_powersfa.estimator.preprocessing.bounds import Bounds
-from keras_powersfa.estimator.preprocessing.scaling import (
-    Scaling,
-    fit_standard_scaling,
-    is_image,
-    scale_uniformly,
-)
+from keras_powersfa.estimator.preprocessing.scaling import Scaling, fit_standard_scaling, is_image
 from keras_powersfa.estimator.settings import Settings
 
 # The PCA matrix takes about 1 kB per column, and several times that while it is computed.
@@ -97,7 +92,7 @@ class NetworkTransformer(SlowTransformer):
         if not self.scale and not self._is_linear_only:
             return Scaling(np.zeros(1), np.ones(1), bounds)
         standard = fit_standard_scaling(rows, pairs, self._is_table(rows), bounds)
-        return standard if self.scale else scale_uniformly(standard)
+        return standard if self.scale else standard.scale_uniformly()
 
     def _set_model(self, model: keras.Model, scaling: Scaling) -> None:
         self.model_, self._scaling, bounds = model, scaling, scaling.bounds

@@ -175,10 +175,8 @@ class GraphDataset(Dataset):
     def make_batches(self, batch_size: int, **options: Any) -> GraphBatches:
         # The scale of the weights does not matter, but float32 could overflow.
         graph = Graph(self.recordings, self.adjacency / self.adjacency.data.max())
-        options["normalize_degrees"] = self.node_weights is not None
-        return GraphBatches(
-            graph, None, batch_size, seed=0, transform=self.preprocess_rows, **options
-        )
+        options.update(normalize_degrees=self.node_weights is not None, seed=0)
+        return GraphBatches(graph, None, batch_size, transform=self.preprocess_rows, **options)
 
     def compute_moments(self) -> moments.Moments:
         outputs = np.concatenate(list(self.iter_inputs()), dtype=np.float64)

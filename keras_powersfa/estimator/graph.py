@@ -4,8 +4,6 @@ import random
 from dataclasses import dataclass
 from typing import Any, Self
 
-from scipy import sparse
-
 from keras_powersfa._backend.threads import limit_blas_threads
 from keras_powersfa._base.fit_arguments import require_no_graph
 from keras_powersfa._closed_form.slowness import compute_feature_deltas, solve_regularized_sfa
@@ -29,8 +27,6 @@ from keras_powersfa.estimator.models.mlp import configure_graph_mlp
 from keras_powersfa.estimator.models.network import Network, encode_dataset
 from keras_powersfa.estimator.preprocessing.bounds import Bounds, apply_bounds, apply_sparse_bounds
 from keras_powersfa.estimator.preprocessing.outliers import find_outliers, make_open_bounds
-from keras_powersfa.estimator.preprocessing.scaling import scale_by_range, scale_uniformly
-from keras_powersfa.estimator.settings import require_rank
 from keras_powersfa.estimator.training.trainer import train_networks
 from keras_powersfa.losses import SlownessLoss
 
@@ -94,29 +90,20 @@ class GraphPowerSFA(NetworkTransformer):
         recordings = Recordings(X, ignore="nan")
         if not recordings.input_row_shape:
             raise ValueError("Expected a row per node. For one column, pass `X.reshape(-1, 1)`.")
-        is_table, is_distance_graph = self._is_table(recordings), adjacency is None
-        sparse_rows = read_sparse_rows(X) if is_distance_graph else None
-        if is_distance_graph:
-            validate_integer("n_neighbors", self.n_neighbors)
-            dense_count = recordings.row_count * recordings.row_size
-            neighbors.require_searchable_size(
-                dense_count if sparse_rows is None else sparse_rows.nnz
-            )
+        is_table, is_knn_graph = self._is_table(recordings), adjacency is None
         if self.outliers == "auto":
             bounds = find_outliers(recordings, None, is_table).bounds
         else:
             bounds = make_open_bounds(recordings, None, is_table)
-        if is_distance_graph:
-            nodes, adjacency = self._build_neighbor_graph(recordings, sparse_rows, bounds)
+        if is_knn_graph:
+            nodes, adjacency = self._build_neighbor_graph(X, recordings, bounds)
             warn_if_disconnected(adjacency, "A higher `n_neighbors` would connect them.")
         else:
             nodes, adjacency = recordings, validate_adjacency(adjacency, recordings.row_count)
             warn_if_disconnected(adjacency)
         scaling = self._fit_scaling(nodes, None, bounds)
         if self.scale and is_table:
-            scaling = (
-                scale_uniformly(scaling) if is_distance_graph else scale_by_range(scaling, nodes)
-            )
+            scaling = scaling.scale_uniformly() if is_knn_graph else scaling.scale_by_range(nodes)
         weights = compute_node_weights(adjacency, self.normalize_degrees)
         dataset = GraphDataset(
             recordings=nodes, scaling=scaling, adjacency=adjacency, node_weights=weights
@@ -136,7 +123,7 @@ class GraphPowerSFA(NetworkTransformer):
             moments = units.compute_moments()
         ridge = _READOUT_RIDGE if losses else 0.0
         readout = solve_regularized_sfa(moments, ridge, count, config.linear_count)
-        require_rank(len(readout), settings)
+        settings.require_rank(len(readout))
         warn_about_outliers(recordings, bounds)
 
         branch = Branch(readout, units, (config.encoder, network.backbone))
@@ -147,11 +134,12 @@ class GraphPowerSFA(NetworkTransformer):
         self.history_ = {"loss": losses}
         return self
 
-    def _build_neighbor_graph(
-        self, recordings: Recordings, sparse_rows: sparse.csr_array | None, bounds: Bounds | None
-    ) -> Graph:
+    def _build_neighbor_graph(self, X: Any, recordings: Recordings, bounds: Bounds | None) -> Graph:
         """Return the graph of the distinct rows. Copies would be each other's only neighbours."""
-        row_count = recordings.row_count
+        validate_integer("n_neighbors", self.n_neighbors)
+        row_count, sparse_rows = recordings.row_count, read_sparse_rows(X)
+        dense_count = row_count * recordings.row_size
+        neighbors.require_searchable_size(dense_count if sparse_rows is None else sparse_rows.nnz)
         if sparse_rows is None:
             rows = apply_bounds(recordings.read_range(0, row_count), bounds).reshape(row_count, -1)
         else:

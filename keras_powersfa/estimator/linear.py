@@ -9,6 +9,7 @@ from sklearn.preprocessing import normalize
 
 from keras_powersfa._closed_form import slowness
 from keras_powersfa._closed_form.moments import Moments, compute_series_moments, merge_moments
+from keras_powersfa._closed_form.slowness import LinearSolution
 from keras_powersfa._data.series.pair_index import PairIndex
 from keras_powersfa.estimator.datasets import SeriesDataset
 from keras_powersfa.estimator.models.blocks import build_linear_model
@@ -62,7 +63,7 @@ class LinearSolver:
             self._blocks = list(map(self._compute_moments, blocks))
             self.ridge = self._select_ridge(count)
 
-    def solve_sfa(self, count: int, pairs: PairIndex | None = None) -> slowness.LinearSolution:
+    def solve_sfa(self, count: int, pairs: PairIndex | None = None) -> LinearSolution:
         """Return up to `count` features of the scaled rows, fitted on `pairs` or on all pairs."""
         moments = self._moments if pairs is None else self._compute_moments(pairs)
         return self._solve_in_input_space(moments, self.ridge, count)
@@ -73,7 +74,7 @@ class LinearSolver:
 
     def iter_held_out_groups(
         self, count: int, dataset: SeriesDataset
-    ) -> Iterator[tuple[slowness.LinearSolution, PairIndex]]:
+    ) -> Iterator[tuple[LinearSolution, PairIndex]]:
         """Yield groups of the pairs of `dataset`, each with a solution fitted without it."""
         for index, (training, _) in enumerate(self._iter_folds()):
             solution = self._solve_in_input_space(training, self.ridge, count)
@@ -104,9 +105,7 @@ class LinearSolver:
             total_weight += validation.step_weight * weights.sum()
         return _RIDGES[np.argmax(scores <= scores.min() + _SCORE_TOLERANCE * total_weight)]
 
-    def _solve_in_input_space(
-        self, moments: Moments, ridge: float, count: int
-    ) -> slowness.LinearSolution:
+    def _solve_in_input_space(self, moments: Moments, ridge: float, count: int) -> LinearSolution:
         (solution,) = self._iter_solutions(moments, [ridge], count)
         if self._basis is None:
             return solution
@@ -114,7 +113,7 @@ class LinearSolver:
 
     def _iter_solutions(
         self, moments: Moments, ridges: Iterable[float], count: int
-    ) -> Iterator[slowness.LinearSolution]:
+    ) -> Iterator[LinearSolution]:
         whitening = self._whitening
         if moments is not self._moments:
             moments = replace(moments, allows_few_pairs=True)  # Validation rejects such features.

@@ -21,7 +21,7 @@ from keras_powersfa.estimator.preprocessing.states import MAX_FEATURES, find_sta
 from keras_powersfa.estimator.result import Selection, export_features
 from keras_powersfa.estimator.selection.distinct import SAMPLE_ROWS, find_distinct_directions
 from keras_powersfa.estimator.selection.folds import Fold, make_folds
-from keras_powersfa.estimator.settings import Settings, require_rank
+from keras_powersfa.estimator.settings import Settings
 from keras_powersfa.estimator.training.schedule import History
 from keras_powersfa.losses import LogSlownessLoss
 
@@ -69,7 +69,7 @@ class SeriesFit:
                 f"no more components than the rank of the data, {self.linear.rank}."
             )
         distinct_count, candidate_count = selection.combination.shape
-        require_rank(candidate_count, self.settings)
+        self.settings.require_rank(candidate_count)
         if distinct_count < self._count:
             raise ValueError(
                 f"Only {distinct_count} of the {candidate_count} slowest features are distinct, "
@@ -107,7 +107,7 @@ class SeriesFit:
             if not (configs[0].is_custom or configs[0].is_restricted or self._is_distinct):
                 ensemble = ensemble.add_products()
             branches = ensemble.build_branches()
-            require_rank(len(branches[0].matrix), settings)
+            settings.require_rank(len(branches[0].matrix))
             if len(combination := self._combine_candidates(branches)) == self._count:
                 break
         assert ensemble is not None

@@ -26,7 +26,7 @@ from keras_powersfa.estimator.datasets import SeriesDataset
 from keras_powersfa.estimator.models.export import build_feature_model
 from keras_powersfa.estimator.selection.gain import Gain, has_gain
 from keras_powersfa.estimator.selection.readout import Validation
-from keras_powersfa.estimator.settings import Settings, require_rank
+from keras_powersfa.estimator.settings import Settings
 
 
 class Selection(NamedTuple):
@@ -66,7 +66,7 @@ def export_features(
     moments = compute_series_moments(chunks, dataset.pairs)
     basis = _select_states(moments, count)
     deltas, rotation = (part[:count] for part in solve_readout_sfa(moments.project(basis)))
-    require_rank(len(rotation), settings)
+    settings.require_rank(len(rotation))
     rotation = rotation @ basis
     branches, offset = project_branches(branches, rotation), rotation @ moments.mean
     if len(basis) == count:

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from keras_powersfa._backend.threads import limit_blas_threads
-from keras_powersfa._base.fit_arguments import require_ignorable_y, require_series
+from keras_powersfa._base.fit_arguments import require_ignorable_y, require_no_graph
 from keras_powersfa._base.series_transformer import SeriesTransformer
 from keras_powersfa._closed_form.moments import Chunks, compute_series_moments
 from keras_powersfa._closed_form.slowness import FLOAT32_ERROR, compute_whitened_deltas
@@ -137,7 +137,7 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
             )
         settings = self._validate_parameters()
         require_ignorable_y(X, y)
-        require_series(X, times)
+        require_no_graph(y, X, times)
         series = read_series(X, self.lag, times, groups, sample_weight, self.window, "nan")
         unwindowed = get_unwindowed_series(series)
         series, bounds, outlier_rows = self._exclude_outliers(series)
@@ -204,9 +204,8 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         check_is_fitted(self)
         require_ignorable_y(X, y)
         window, bounds = self._fitted_window, self._scaling.bounds
-        series = read_series(
-            X, self.lag, times, groups, sample_weight, window, self._ignored_columns
-        )
+        ignored = self._ignored_columns
+        series = read_series(X, self.lag, times, groups, sample_weight, window, ignored)
         recordings, pairs, *_ = get_unwindowed_series(series)
         self._validate_input_schema(recordings)
         self._check_metadata(series.segmentation, recordings.is_list, is_required=False)

@@ -40,6 +40,14 @@ class Settings:
     distinct: bool = False
     is_linear_only: bool = False
 
+    def require_rank(self, rank: int) -> None:
+        if rank < self.component_count:
+            advice = "" if self.network is None else ", or widen the narrowest layer of `network`"
+            raise ValueError(
+                f"The data yields only {rank} independent features (rank {rank}), but "
+                f"n_components={self.component_count}. Lower `n_components`{advice}."
+            )
+
 
 class TrainingConfig(NamedTuple):
     """Hyperparameters: the defaults for one type of input, or a result of `apply_settings`.
@@ -91,13 +99,4 @@ class TrainingConfig(NamedTuple):
             min_width=max(self.min_width, _UNITS_PER_OUTPUT * output_count),
             steps_per_epoch=step_count,
             momentum=0.95 if step_count == LONG_EPOCH_STEPS else self.momentum,
-        )
-
-
-def require_rank(rank: int, settings: Settings) -> None:
-    if rank < settings.component_count:
-        advice = "" if settings.network is None else ", or widen the narrowest layer of `network`"
-        raise ValueError(
-            f"The data yields only {rank} independent features (rank {rank}), but "
-            f"n_components={settings.component_count}. Lower `n_components`{advice}."
         )

@@ -49,9 +49,7 @@ class BoundedInput(keras.layers.Layer):
         # tf2onnx converts any other `where` to products, through which NaN would pass.
         replacement = ops.where(ops.equal(self.low, self.high), self.fill.value, math.nan)
         inputs = ops.where(ops.isnan(inputs), replacement, inputs)
-        is_missing = ops.logical_or(
-            ops.less(inputs, self.missing_low), ops.greater(inputs, self.missing_high)
-        )
+        is_missing = ops.less(inputs, self.missing_low) | ops.greater(inputs, self.missing_high)
         if self.codes_only:
             magnitudes = ops.minimum(ops.abs(inputs), STANDARD_CODES[-1])
             matches = [ops.equal(magnitudes, float(code)) for code in STANDARD_CODES]

@@ -132,9 +132,7 @@ class SlowFeatureMonitor(OutlierMixin, SeriesTransformer):
         window = self._validate_parameters()
         require_ignorable_y(X, y)
         recordings = Recordings(X, "nan")
-        segmentation = find_segments(
-            X, recordings.starts, times, groups, is_list=recordings.is_list
-        )
+        segmentation = find_segments(X, recordings.starts, recordings.is_list, times, groups)
         windows, pairs, _ = series = make_series(recordings, segmentation, 1, window)
         pairs, outlier_rows = self._exclude_outliers(series)
         folds = _split_folds(pairs, windows)

@@ -106,9 +106,8 @@ def _run_trial(settings: Settings, network: str, method: str, seed: int) -> dict
     """Runs one of `METHODS`, or the closed form under one of `INTERPRETATIONS`."""
     options = CLOSED_FORM_OPTIONS[network] | INTERPRETATIONS[network].get(method, {})
     noise_std = options.pop("noise_std", settings.noise_std)
-    series = table1.generate_distorted_series(
-        settings.n_steps, degree=settings.degree, noise_std=noise_std, seed=seed
-    )
+    data_options = {"degree": settings.degree, "noise_std": noise_std, "seed": seed}
+    series = table1.generate_distorted_series(settings.n_steps, **data_options)
     build_model = partial(NETWORKS[network], series[0].shape[1], settings.n_features)
     if method == "power":
         whitening = architectures.build_constraint("power", settings.n_iterations, seed)

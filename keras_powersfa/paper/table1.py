@@ -1,6 +1,7 @@
 """The data, scores and figures of Table 1, shared by its review and published versions."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import keras
@@ -29,11 +30,8 @@ Trials = dict[tuple[str, str], Runs]
 
 def generate_distorted_series(n_steps: int, **options: Any) -> list[np.ndarray]:
     """Returns one period of the distorted `trigonometric_series`, twice, with independent noise."""
-    step_size = 2 * np.pi / n_steps
-    return [
-        distort(trigonometric_series(n_steps, step_size=step_size, noise_seed=seed, **options))
-        for seed in (0, 1)
-    ]
+    generate = partial(trigonometric_series, n_steps, step_size=2 * np.pi / n_steps, **options)
+    return [distort(generate(noise_seed=seed)) for seed in (0, 1)]
 
 
 def run_greedy_trial(baseline: LayerwiseSFA, series: list[np.ndarray]) -> dict[str, Any]:

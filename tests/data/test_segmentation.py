@@ -17,7 +17,7 @@ ROWS = np.arange(5000)
 
 def list_segments(x, times=None):
     recordings = Recordings(x)
-    return find_segments(x, recordings.starts, times, is_list=recordings.is_list).segments.tolist()
+    return find_segments(x, recordings.starts, recordings.is_list, times).segments.tolist()
 
 
 def count_pairs(times, lag=1, groups=None):

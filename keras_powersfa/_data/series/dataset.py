@@ -57,7 +57,7 @@ def read_series(
     window = validate_integer("window", window)
     lag = window if lag is None else validate_integer("lag", lag)
     recordings = Recordings(x, ignore)
-    segmentation = find_segments(x, recordings.starts, times, groups, is_list=recordings.is_list)
+    segmentation = find_segments(x, recordings.starts, recordings.is_list, times, groups)
     series = make_series(recordings, segmentation, lag, window)
     segments, pairs = segmentation.segments, series.pairs
     gap_advice = (

@@ -126,15 +126,13 @@ def find_gaps(
     if max_interval > upper_bound or min_interval < 0:
         intervals = _collapse_weekends(intervals, sampling_interval)
     is_regular = (intervals > lower_bound) & (intervals < upper_bound)
-    is_regular_with_noise = _classify_noisy_intervals(
-        intervals, sampling_interval, is_known & ~is_regular, resolution
-    )
-    is_regular = is_regular if is_regular_with_noise is None else is_regular_with_noise
-    _require_single_rate(intervals, is_known, is_regular, group_starts, describe_group)
     is_gap = is_known & ~is_regular
-    if is_regular_with_noise is None:
+    denoised = _classify_noisy_intervals(intervals, sampling_interval, is_gap, resolution)
+    is_regular = is_regular if denoised is None else denoised
+    _require_single_rate(intervals, is_known, is_regular, group_starts, describe_group)
+    if denoised is None:
         _require_regular_grid(intervals[is_gap] / sampling_interval, known_count, sampling_interval)
-    return np.flatnonzero(is_gap)
+    return np.flatnonzero(is_known & ~is_regular)
 
 
 def _require_few_duplicates(duplicate_fraction: float) -> None:

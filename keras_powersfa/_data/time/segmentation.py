@@ -43,16 +43,16 @@ class Segmentation(NamedTuple):
 
 
 def find_segments(
-    x: Any, recording_starts: np.ndarray, times: Any = None, groups: Any = None, *, is_list: bool
+    x: Any, recording_starts: np.ndarray, is_list: bool, times: Any = None, groups: Any = None
 ) -> Segmentation:
     """Split the rows of `x` at the boundaries of recordings and groups, and at gaps in time.
 
     Args:
         x: The input data. Only its pandas index or xarray coordinates are read.
         recording_starts: The first row index of each recording, followed by the total row count.
+        is_list: Whether `x`, `times` and `groups` are lists with one entry per recording.
         times: One timestamp per row. Overrides the timestamps in the index of `x`.
         groups: One label per row. Overrides the labels in the index of `x`.
-        is_list: Whether `x`, `times` and `groups` are lists with one entry per recording.
     """
     row_count = int(recording_starts[-1])
     recordings = x if is_list else [x]

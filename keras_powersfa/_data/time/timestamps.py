@@ -87,10 +87,9 @@ def encode_labels(labels: Any, name: str) -> np.ndarray:
         if values.dtype.kind in "iu":
             codes, is_missing = values, np.zeros(len(values), bool)
         elif values.dtype.kind in "OUST":
-            code_by_label: dict[Any, int] = {}
-            codes = np.array(
-                [code_by_label.setdefault(label, len(code_by_label)) for label in values.tolist()]
-            )
+            distinct = dict.fromkeys(items := values.tolist())
+            code_by_label = {label: code for code, label in enumerate(distinct)}
+            codes = np.array([code_by_label[label] for label in items])
             is_missing = np.array([*map(is_missing_label, code_by_label)])[codes]
         else:
             codes, is_missing = np.unique(values, return_inverse=True)[1], values != values

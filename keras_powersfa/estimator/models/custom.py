@@ -17,12 +17,7 @@ from keras_powersfa._closed_form.slowness import FLOAT32_ERROR, compute_whitenin
 from keras_powersfa.estimator.datasets import Dataset
 from keras_powersfa.estimator.models import blocks
 from keras_powersfa.estimator.models.network import ModelConfig
-from keras_powersfa.estimator.settings import (
-    LONG_EPOCH_STEPS,
-    Settings,
-    TrainingConfig,
-    require_rank,
-)
+from keras_powersfa.estimator.settings import LONG_EPOCH_STEPS, Settings, TrainingConfig
 
 # No weight decay, which would erase pretrained weights.
 _DEFAULTS = TrainingConfig(8, 512, 0.002, None, steps_per_epoch=LONG_EPOCH_STEPS)
@@ -95,7 +90,7 @@ def configure_custom_network(
     backbone = network.build_backbone(random.Random(settings.seed))
     units = run_inference(backbone, inputs)[:, len(linear) :]
     rank = len(compute_whitening_matrix(Moments.from_rows(units), FLOAT32_ERROR))
-    require_rank(rank, settings)
+    settings.require_rank(rank)
     training = training._replace(output_count=min(training.output_count, len(linear) + rank))
     return ModelConfig(None, network, len(linear), training, is_custom=True)
 

@@ -12,7 +12,7 @@ from keras_powersfa.estimator.datasets import MAX_CACHED_VALUES, Dataset
 from keras_powersfa.estimator.models.blocks import make_dense
 from keras_powersfa.estimator.settings import TrainingConfig
 
-DatasetType = TypeVar("DatasetType", bound=Dataset)
+DatasetT = TypeVar("DatasetT", bound=Dataset)
 
 
 class Architecture(Protocol):
@@ -63,9 +63,7 @@ class Network:
         return self._readout.get_weights()[0].T
 
 
-def encode_dataset(
-    dataset: DatasetType, config: ModelConfig, encoder_count: int = 1
-) -> DatasetType:
+def encode_dataset(dataset: DatasetT, config: ModelConfig, encoder_count: int = 1) -> DatasetT:
     """Return the dataset of the backbone's inputs, for one of `encoder_count` encoders."""
     row_size = dataset.recordings.row_size
     if config.is_custom:

@@ -229,10 +229,9 @@ def _find_persistent(indices: np.ndarray) -> np.ndarray:
 
 def _find_white_channels(recordings: Recordings, pairs: PairIndex, per_value: bool) -> np.ndarray:
     """Return which channels have no significant autocorrelation of their signs."""
-    earlier, later = (
-        group_by_channel(recordings.take_rows(rows), per_value).mean(axis=1, dtype=float)
-        for rows in pairs.get_evenly_spaced_pairs(_get_sample_size(recordings, per_value))
-    )
+    pair_rows = pairs.get_evenly_spaced_pairs(_get_sample_size(recordings, per_value))
+    pixels = (group_by_channel(recordings.take_rows(rows), per_value) for rows in pair_rows)
+    earlier, later = (values.mean(axis=1, dtype=float) for values in pixels)
     median = np.median(earlier, axis=0)
     products = np.sign(earlier - median) * np.sign(later - median)
     return products.sum(axis=0) < _STANDARD_ERRORS * math.sqrt(len(products))

@@ -28,6 +28,20 @@ class Scaling:
         centered = apply_bounds(rows, self.bounds) - self.mean
         return np.multiply(centered, self.factor, out=np.empty(centered.shape, np.float32))
 
+    def scale_by_range(self, recordings: Recordings) -> "Scaling":
+        """Give each column a range of 4. Unit variance would amplify one that is mostly zero."""
+        low, high = self.mean, self.mean
+        for rows in recordings.iter_chunks():
+            bounded = apply_bounds(rows, self.bounds)
+            low, high = np.minimum(low, bounded.min(axis=0)), np.maximum(high, bounded.max(axis=0))
+        factor = np.divide(4, high - low, out=np.zeros_like(low), where=self.factor > 0)
+        return replace(self, factor=factor)
+
+    def scale_uniformly(self) -> "Scaling":
+        """Use one factor for all columns, which preserves the ratios of distances between rows."""
+        varies = self.factor > 0
+        return replace(self, factor=varies / np.sqrt(np.mean(self.factor[varies] ** -2.0)))
+
 
 def is_channels_first(row_shape: tuple[int, ...]) -> bool:
     return len(row_shape) == 3 and row_shape[0] <= _MAX_LEADING_CHANNELS < min(row_shape[1:])
@@ -63,19 +77,3 @@ def fit_standard_scaling(
     shape = get_statistics_shape(recordings.row_shape, per_value)
     factor = np.divide(1, deviation, out=np.zeros_like(mean), where=varies)
     return Scaling(mean.reshape(shape), factor.reshape(shape), bounds)
-
-
-def scale_by_range(standard: Scaling, recordings: Recordings) -> Scaling:
-    """Give each column a range of 4. Unit variance would amplify a column that is mostly zero."""
-    low, high = standard.mean, standard.mean
-    for rows in recordings.iter_chunks():
-        bounded = apply_bounds(rows, standard.bounds)
-        low, high = np.minimum(low, bounded.min(axis=0)), np.maximum(high, bounded.max(axis=0))
-    factor = np.divide(4, high - low, out=np.zeros_like(low), where=standard.factor > 0)
-    return replace(standard, factor=factor)
-
-
-def scale_uniformly(standard: Scaling) -> Scaling:
-    """Use one factor for all columns, which preserves the ratios of distances between rows."""
-    varies = standard.factor > 0
-    return replace(standard, factor=varies / np.sqrt(np.mean(standard.factor[varies] ** -2.0)))

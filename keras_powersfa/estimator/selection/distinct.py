@@ -48,10 +48,8 @@ def find_distinct_directions(features: np.ndarray, deltas: np.ndarray, count: in
         new_deltas = np.maximum(new_deltas, np.finfo(float).tiny)
         can_mix = new_deltas <= _MIXING_DELTA_RATIO * new_deltas[0]
         basis = unexplained @ rotation[:, can_mix]
-        weights = basis @ _find_independent_direction(
-            features @ basis, new_deltas[can_mix], sources
-        )
-        weights = complement @ complement.T @ _restrict_to_similar_deltas(weights, deltas)
+        direction = _find_independent_direction(features @ basis, new_deltas[can_mix], sources)
+        weights = complement @ complement.T @ _restrict_to_similar_deltas(basis @ direction, deltas)
         selected = np.vstack([selected, weights / np.linalg.norm(weights)])
     return selected[np.argsort(selected**2 @ deltas, kind="stable")]
 
@@ -85,11 +83,8 @@ def _find_independent_direction(
     features: np.ndarray, deltas: np.ndarray, sources: np.ndarray
 ) -> np.ndarray:
     """Return the slow combination of `features` whose variance depends least on `sources`."""
-    bins = [
-        rows
-        for source in sources.T
-        for rows in np.array_split(features[np.argsort(source)], min(_BIN_COUNT, len(sources)))
-    ]
+    bin_count = min(_BIN_COUNT, len(sources))
+    bins = [rows for s in sources.T for rows in np.array_split(features[np.argsort(s)], bin_count)]
     covariances = np.array([rows.T @ rows / len(rows) for rows in bins])
 
     def compute_cost(weights: np.ndarray) -> float:

@@ -137,9 +137,6 @@ def _train_network(
 
 def _score_features(labelled_features: Any, test_features: Any, walks: Walks) -> dict[str, Any]:
     predicted = readout.predict_poses(labelled_features, walks.labelled, test_features)
-    return {
-        "n_outputs": test_features.shape[1],
-        **readout.compute_pose_errors(predicted, walks.test),
-        "deltas": delta_values(test_features, whiten=True),
-        "predicted": predicted,
-    }
+    errors = readout.compute_pose_errors(predicted, walks.test)
+    deltas = delta_values(test_features, whiten=True)
+    return {"n_outputs": len(deltas), **errors, "deltas": deltas, "predicted": predicted}

@@ -95,10 +95,8 @@ class Experiment:
             keras.utils.set_random_seed(seed)
             wall_start, cpu_start = time.perf_counter(), time.process_time()
             result = compute()
-            durations = {
-                "seconds": round(time.perf_counter() - wall_start, 1),
-                "cpu_seconds": round(time.process_time() - cpu_start, 1),
-            }
+            wall, cpu = time.perf_counter() - wall_start, time.process_time() - cpu_start
+            durations = {"seconds": round(wall, 1), "cpu_seconds": round(cpu, 1)}
             arrays = {k: v for k, v in result.items() if isinstance(v, np.ndarray)}
             if arrays:
                 arrays_path.parent.mkdir(parents=True, exist_ok=True)

@@ -66,14 +66,9 @@ class TrainingConfig:
             jit_compile=True if is_tabular and tf else "auto",
         )
         progress_bar = TqdmCallback(epochs, verbose=0, tqdm_class=tqdm, leave=False, mininterval=1)
-        return model.fit(
-            _make_input_pipeline(batches) if tf else batches,
-            epochs=epochs,
-            steps_per_epoch=epoch_steps,
-            callbacks=[*callbacks, progress_bar],
-            verbose=0,
-            shuffle=False,
-        ).history["loss"]
+        data = _make_input_pipeline(batches) if tf else batches
+        options = {"epochs": epochs, "steps_per_epoch": epoch_steps, "verbose": 0, "shuffle": False}
+        return model.fit(data, callbacks=[*callbacks, progress_bar], **options).history["loss"]
 
 
 def _make_input_pipeline(batches: RunBatches) -> Any:

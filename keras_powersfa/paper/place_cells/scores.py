@@ -83,8 +83,5 @@ def count_single_peaks(responses: np.ndarray) -> int:
     if responses.ndim == 2:
         # A tuning curve is periodic, so cut it at its minimum.
         responses = np.array([np.roll(curve, -curve.argmin())[None] for curve in responses])
-    peaks, neighborhood = responses.max(axis=(1, 2)), np.ones((3, 3))
-    return sum(
-        bool(peak >= _MIN_PEAK and ndimage.label(response > peak / 2, neighborhood)[1] == 1)
-        for response, peak in zip(responses, peaks, strict=True)
-    )
+    peaked = [response for response in responses if response.max() >= _MIN_PEAK]
+    return sum(ndimage.label(r > r.max() / 2, np.ones((3, 3)))[1] == 1 for r in peaked)
