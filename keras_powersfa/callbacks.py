@@ -76,7 +76,8 @@ class Calibrate(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         # Needed only where the number of steps is unknown, or the epoch ended early.
-        self.on_test_begin()
+        if self._is_stale:
+            self._calibrate_model()
 
     def on_train_end(self, logs: Any = None) -> None:
         # An optimizer with `use_ema`, or early stopping, may have replaced the weights.

@@ -194,9 +194,10 @@ def plot_history(history: Mapping[str, Sequence[float]], *, ax: Axes | None = No
         >>> axes = plot_history({"loss": [1.0, 0.5, 0.4]})
     """
     ax = get_or_create_axes(ax)
-    for name, values in history.items():
+    curves = {name: np.asarray(convert_to_numpy(v), float) for name, v in history.items()}
+    for name, values in curves.items():
         _plot_one_based_curve(ax, values, "-" if len(values) > 1 else "o", label=name)
-    all_positive = not any(np.any(np.less_equal(convert_to_numpy(v), 0)) for v in history.values())
+    all_positive = not any(np.any(values <= 0) for values in curves.values())
     ax.set(xlabel="Epoch", ylabel="Loss or metric", yscale="log" if all_positive else "linear")
     ax.legend(frameon=False)
     return ax

@@ -61,6 +61,11 @@ def test_history_uses_a_log_axis_only_for_positive_values(ax, last_value, expect
     assert ax.lines[1].get_xydata().tolist() == [[1, 3], [2, last_value]]
 
 
+def test_history_from_json_may_hold_null_values(ax):
+    plots.plot_history({"loss": [2, None, 1]}, ax=ax)
+    np.testing.assert_array_equal(ax.lines[0].get_ydata(), [2, np.nan, 1])
+
+
 @pytest.mark.parametrize(
     ("plot", "features", "options", "message"),
     [

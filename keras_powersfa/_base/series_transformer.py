@@ -83,15 +83,14 @@ class SeriesTransformer(SlowTransformer):
         self._is_fitted_on_list = series.recordings.is_list
 
     def _check_metadata(self, segmentation: Segmentation, is_list: bool, is_required: bool) -> None:
-        """Report missing metadata: by a warning if it had an effect in `fit` or `is_required`.
+        """Warn of missing metadata that had an effect in `fit`, or that `is_required`.
 
-        If both hold, raise an error.
+        Raise a `ValueError` instead if both hold.
         """
         # A list of recordings is equivalent to the groups of a single table.
         implied = {"groups"} if is_list and not self._is_fitted_on_list else set()
-        for name in sorted(
-            self._expected_metadata.keys() - segmentation.metadata_effects - implied
-        ):
+        missing = self._expected_metadata.keys() - segmentation.metadata_effects - implied
+        for name in sorted(missing):
             message = (
                 f"{type(self).__name__} was fitted with `{name}`, from that argument or an index, "
                 f"but this input has none, so unrelated rows could be joined. Pass `{name}=`; "

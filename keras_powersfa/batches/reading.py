@@ -54,7 +54,10 @@ class CalibrationData:
         if validate_time_axis(self.time_axis) is None or isinstance(self.data, RunBatches):
             require_sampler(self.data)
         for name, value in {"batch_size": self.batch_size, "steps": self.steps}.items():
-            if value is not None and validate_integer(name, value) and self.time_axis is None:
+            if value is None:
+                continue
+            validate_integer(name, value)
+            if self.time_axis is None:
                 raise ValueError(
                     "`batch_size` and `steps` apply only with `time_axis=1`; a sampler is read "
                     f"whole. Received: {name}={value}"

@@ -185,9 +185,8 @@ def _calibrate_layer(
         )
     require_pairs(moments, layer)
     dtype = get_precision(probe.model, activation.inputs.dtype.name)
-    whitening = slowness.compute_whitening_matrix(
-        moments, slowness.get_rounding_error(dtype, computed=True)
-    )
+    rounding_error = slowness.get_rounding_error(dtype, computed=True)
+    whitening = slowness.compute_whitening_matrix(moments, rounding_error)
     require_rank(probe.model, layer, *whitening.shape)
     if feeds_layers:
         warn(

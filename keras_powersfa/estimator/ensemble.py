@@ -50,13 +50,12 @@ class Member(NamedTuple):
     def compute_statistics(self, readout: np.ndarray, linear_count: int) -> MemberStatistics:
         units = self.units
         groups = [units.pairs.filter_by_start_index(b, inside=True) for b in self.fold.groups]
+        training = units.select_pairs(self.fold.training).compute_moments()
         return MemberStatistics(
             trained_readout=readout,
             linear_count=linear_count,
             # Validation rejects a readout that has too few pairs.
-            training=replace(
-                units.select_pairs(self.fold.training).compute_moments(), allows_few_pairs=True
-            ),
+            training=replace(training, allows_few_pairs=True),
             validation=[units.select_pairs(pairs).compute_moments() for pairs in groups],
             sample=np.concatenate(list(units.iter_inputs(units.sample_rows(_ALIGNMENT_ROWS)))),
         )

@@ -85,9 +85,8 @@ def find_segments(
             timestamps = timestamps if order is None else timestamps[order]
             intervals[start:stop] = _compute_group_intervals(timestamps, starts, row_times)
             time_unit = "s" if timestamps.dtype.kind in "Mm" else None
-            resolution = max(
-                resolution, sampling_grid.get_float32_resolution(timestamps, intervals[start:stop])
-            )
+            spacing = sampling_grid.get_float32_resolution(timestamps, intervals[start:stop])
+            resolution = max(resolution, spacing)
     group_starts = np.concatenate(starts_by_recording)
 
     def describe_group(group_index: int) -> str:

@@ -156,12 +156,10 @@ class Readout:
 def summarize_validation(groups: list[Moments]) -> Validation:
     """Pool the moments that features have on each group of held-out pairs."""
     total = merge_moments(groups)
-    replicates = [
-        slowness.compute_feature_deltas(merge_moments(g)) for g in iter_complements(groups)
-    ]
-    log_errors = np.sqrt(
-        (len(groups) - 1) * np.log(np.maximum(replicates, slowness.MIN_DELTA)).var(axis=0)
-    )
+    complements = map(merge_moments, iter_complements(groups))
+    replicates = [slowness.compute_feature_deltas(moments) for moments in complements]
+    log_deltas = np.log(np.maximum(replicates, slowness.MIN_DELTA))
+    log_errors = np.sqrt((len(groups) - 1) * log_deltas.var(axis=0))
     return Validation(slowness.compute_feature_deltas(total), log_errors, total.pair_count)
 
 

@@ -45,9 +45,8 @@ def run_mobilenet_trial(
         return keras.applications.mobilenet.preprocess_input(camera(poses).astype(np.float32))
 
     shape = render_scaled_frames(walks.training[:1]).shape[1:]
-    backbone = architectures.initialize_near_linear(
-        architectures.build_mobilenet(shape, depth_multiplier=1)
-    )
+    mobilenet = architectures.build_mobilenet(shape, depth_multiplier=1)
+    backbone = architectures.initialize_near_linear(mobilenet)
     whitening = architectures.build_constraint("power_zca", _POWER_ITERATIONS, seed)
     layers = [keras.Input(shape), backbone, keras.layers.Dense(N_FEATURES), whitening]
     model = keras.Sequential(layers)
