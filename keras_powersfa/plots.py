@@ -236,7 +236,7 @@ def plot_control_chart(
     limit_values = _validate_vector(limits, count, "limits", "statistic")
     labels = _validate_vector(names, count, "names", "statistic")
     if axes is None:
-        figure = plt.figure(figsize=(7, 0.6 + 1.3 * count), layout="constrained")
+        figure = plt.figure(figsize=(8, 0.6 + 1.7 * count), layout="constrained")
         axes = list(figure.subplots(count, sharex=True, squeeze=False)[:, 0])
     for ax, values, limit, label in zip(axes, table.T, limit_values, labels, strict=True):
         # Infinite values would not be drawn, and values near 0 would take up most of the axis.

@@ -10,7 +10,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from keras_powersfa._base import migrations
 from keras_powersfa._data.caller_warnings import warn
-from keras_powersfa._data.io.lists import require_same_columns
 from keras_powersfa._data.series.recordings import Recordings
 
 
@@ -32,8 +31,8 @@ class SlowTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
     def read_inputs(self, X: Any, times: Any = None, groups: Any = None) -> Recordings:
         """Validate `X`, and return the model's input for each of its rows."""
         check_is_fitted(self)
-        recordings = Recordings(X, self._ignored_columns)
-        self._validate_input_schema(recordings)
+        recordings = Recordings(X, self._ignored_columns, self._columns)
+        self._validate_row_shape(recordings)
         return recordings
 
     def compute_features(self, recordings: Recordings) -> np.ndarray:
@@ -58,10 +57,8 @@ class SlowTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         if columns and all(isinstance(name, str) for name in columns):
             self.feature_names_in_ = np.array(columns, dtype=object)
 
-    def _validate_input_schema(self, recordings: Recordings) -> None:
-        if recordings.columns and self._columns:
-            require_same_columns(recordings.columns, self._columns, "the data")
-        elif recordings.row_size != self.n_features_in_:
+    def _validate_row_shape(self, recordings: Recordings) -> None:
+        if recordings.row_size != self.n_features_in_:
             raise ValueError(
                 f"X has {recordings.row_size} features, but {type(self).__name__} is expecting "
                 f"{self.n_features_in_} features as input. Reshape your data so that time is the "

@@ -220,7 +220,7 @@ def require_rank(model: keras.Model, layer: keras.Layer, rank: int, width: int) 
         raise ValueError(
             f"The network yields only {rank} independent features on this data, but layer "
             f"{layer.name!r} has {width}: its input has rank {rank}. Use fewer outputs, and check "
-            "for dead units and too few rows or columns."
+            "for dead units, inputs of a tiny scale, and too few rows or columns."
             + (f" These layers have under {width} units: {names}." if names else "")
         )
 

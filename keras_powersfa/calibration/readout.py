@@ -36,9 +36,9 @@ def solve_readout(
         model: A model whose last `Whitening` reads a `Dense` without activation, of at most 4,096
             inputs. The `Dense` may be nested, or shared between time steps.
         batches: As for `calibrate`.
-        floor: A ridge against overfitting, from 0 to 1. A feature's variance then counts only
-            above what noise would give it, with this fraction of the units' mean variance on each
-            hidden unit. `PowerSFA` tries 0, 0.1 and 1 on validation rows.
+        floor: A ridge against overfitting, from 0 to 1. This fraction of the hidden units' mean
+            variance is subtracted from the diagonal of their covariance, which penalises large
+            weights. `PowerSFA` tries 0, 0.1 and 1 on validation rows.
         time_axis: As for `calibrate`.
         batch_size: As for `calibrate`.
         steps: As for `calibrate`.

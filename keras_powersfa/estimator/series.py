@@ -204,10 +204,10 @@ class PowerSFA(SeriesTransformer, NetworkTransformer):
         check_is_fitted(self)
         require_ignorable_y(X, y)
         window, bounds = self._fitted_window, self._scaling.bounds
-        ignored = self._ignored_columns
-        series = read_series(X, self.lag, times, groups, sample_weight, window, ignored)
+        ignored, columns = self._ignored_columns, self._columns
+        series = read_series(X, self.lag, times, groups, sample_weight, window, ignored, columns)
         recordings, pairs, *_ = get_unwindowed_series(series)
-        self._validate_input_schema(recordings)
+        self._validate_row_shape(recordings)
         self._check_metadata(series.segmentation, recordings.is_list, is_required=False)
         diagnostics.warn_about_outliers(recordings, bounds, pairs)
         series, _, _ = self._exclude_outliers(series, bounds)

@@ -11,12 +11,13 @@ from sklearn.base import clone
 from keras_powersfa._closed_form.kinetics import KineticsEstimator
 from keras_powersfa._data.io.tensors import convert_to_numpy
 from keras_powersfa._data.series.dataset import Series, read_series
-from keras_powersfa._data.validation import validate_integer
+from keras_powersfa._data.validation import validate_choice, validate_integer
 from keras_powersfa.plots import get_or_create_axes
 
 _AXIS_MARGIN = 1.25
 # Infinite bounds are drawn this far above the axis, so that they survive a change of its limits.
 _OFF_SCALE = 1e6
+_SECONDS_PER_UNIT = {"ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86_400}
 
 
 @dataclass
@@ -54,17 +55,22 @@ class ImpliedTimescales:
         Infinite timescales are triangles at the top, and the legend gives the periods.
 
         Args:
-            unit: The name of the unit, for times that are numbers.
+            unit: For datetimes, the unit to convert to: `"ms"`, `"s"`, `"min"`, `"h"` or `"d"`.
+                Otherwise, the name of the unit of the times.
             ax: Where to draw.
         """
-        ax, order, unit = get_or_create_axes(ax), np.argsort(self.lags), unit or self.unit
-        lags, suffix = self.lags[order] * self.time_step, f" ({unit})" if unit else ""
-        values = np.stack([self.timescales, self.low, self.high])
+        unit, scale = unit or self.unit, 1.0
+        if self.unit == "s":
+            validate_choice("unit", unit, _SECONDS_PER_UNIT)
+            scale /= _SECONDS_PER_UNIT[str(unit)]
+        ax, order = get_or_create_axes(ax), np.argsort(self.lags)
+        lags, suffix = scale * self.lags[order] * self.time_step, f" ({unit})" if unit else ""
+        values = scale * np.stack([self.timescales, self.low, self.high])
         visible = values[np.isfinite(values) & (values > 0)]
         visible = visible if visible.size else lags
         bottom, top = visible.min() / _AXIS_MARGIN, visible.max() * _AXIS_MARGIN
         for index, (timescales, low, high) in enumerate(values[:, order].transpose(2, 0, 1)):
-            period = np.inf if self.periods is None else np.median(self.periods[:, index])
+            period = np.inf if self.periods is None else scale * np.median(self.periods[:, index])
             label = f"Feature {index + 1}" + (f", period {period:.3g}" if period < np.inf else "")
             (line,) = ax.plot(lags, timescales, "o-", label=label)
             color, is_infinite = line.get_color(), np.isinf(timescales)

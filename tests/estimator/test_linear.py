@@ -206,6 +206,15 @@ def make_grid(row_count=120):
     return np.where(is_land, np.nan, 290 + x[:400].reshape(-1, 12, 12)), is_land, sources[:400]
 
 
+@pytest.mark.parametrize("method", ["transform", "score"])
+def test_a_moved_nan_column_is_reported_as_a_different_order(method):
+    walks = np.random.default_rng(0).normal(size=(500, 2)).cumsum(axis=0)
+    table = pd.DataFrame(walks, columns=["a", "b"]).assign(c=np.nan)
+    estimator = PowerSFA(1, network="linear").fit(table)
+    with pytest.raises(ValueError, match="names or order"):
+        getattr(estimator, method)(table[["c", "b", "a"]])
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("outliers", ["auto", "keep"])
 def test_pixels_that_are_always_nan_are_ignored(outliers):

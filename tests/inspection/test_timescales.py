@@ -50,6 +50,11 @@ def test_units_and_the_plot():
     axes = dated.plot()
     assert axes.get_ylabel() == "Timescale (s)"
     np.testing.assert_allclose(axes.lines[0].get_xydata(), np.c_[[60, 180], dated.timescales[:, 0]])
+    axes = dated.plot(unit="min")
+    assert axes.get_ylabel() == "Timescale (min)"
+    np.testing.assert_allclose(axes.lines[0].get_xydata(), np.c_[[1, 3], rows.timescales[:, 0]])
+    with pytest.raises(ValueError, match="`unit` must be one of"):
+        dated.plot(unit="rows")
 
 
 @pytest.mark.filterwarnings("ignore:Slowness was still")

@@ -49,6 +49,7 @@ def read_series(
     sample_weight: Any = None,
     window: int = 1,
     ignore: IgnoredColumns = None,
+    columns: list[Any] | None = None,
 ) -> Series:
     """Validate a time series and find its pairs. Every interface that needs pairs calls this.
 
@@ -56,7 +57,7 @@ def read_series(
     """
     window = validate_integer("window", window)
     lag = window if lag is None else validate_integer("lag", lag)
-    recordings = Recordings(x, ignore)
+    recordings = Recordings(x, ignore, columns)
     segmentation = find_segments(x, recordings.starts, recordings.is_list, times, groups)
     series = make_series(recordings, segmentation, lag, window)
     segments, pairs = segmentation.segments, series.pairs

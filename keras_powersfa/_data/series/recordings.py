@@ -26,6 +26,7 @@ class Recordings:
         x: One recording, or a list of them.
         ignore: The mask of the columns or pixels that are not validated and read as 0, or `"nan"`
             for those that are NaN in every row.
+        columns: The column names that a dataframe must have.
 
     Attributes:
         row_count: The total number of rows.
@@ -43,7 +44,7 @@ class Recordings:
     window, max_lag_jitter = 1, 0
     ignored_columns: np.ndarray | None = None
 
-    def __init__(self, x: Any, ignore: IgnoredColumns = None) -> None:
+    def __init__(self, x: Any, ignore: IgnoredColumns = None, columns: Any = None) -> None:
         self.is_list = lists.is_list_of_recordings(x)
         lists.require_no_nested_recordings(x)
         inputs = x if self.is_list else [x]
@@ -55,6 +56,8 @@ class Recordings:
             arrays, self.columns = lists.convert_recordings(inputs)
             concatenated = lists.concatenate_if_valid(arrays)
             self._arrays = list(arrays) if concatenated is None else [concatenated]
+        if self.columns and columns:  # First, since `ignore` assumes this order.
+            lists.require_same_columns(self.columns, columns, "the data")
         self.input_row_shape: tuple[int, ...] = tuple(arrays[0].shape[1:])
         self.row_shape = self.input_row_shape or (1,)
         if isinstance(ignore, np.ndarray) and ignore.shape == self.row_shape:
