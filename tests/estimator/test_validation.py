@@ -57,7 +57,7 @@ def test_windows_fitted_with_groups_need_them_in_transform_and_score():
     sfa = PowerSFA(1, window=4, random_state=0).fit(X, groups=groups)
     with pytest.raises(ValueError, match="fitted with `groups`"):
         sfa.transform(X)
-    with pytest.warns(UserWarning, match="scored without"):
+    with pytest.warns(UserWarning, match="fitted with `groups`"):
         sfa.score(X)
     with pytest.warns(UserWarning, match="3 row.* NaN"):
         y = sfa.transform(X[:7], groups=groups[:7])

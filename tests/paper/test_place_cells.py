@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from keras_powersfa.baselines import LinearSFA
 from keras_powersfa.cli import main
 from keras_powersfa.datasets.arena import random_walk, render_frames
+from keras_powersfa.paper import architectures
 from keras_powersfa.paper.architectures import build_mobilenet, initialize_near_linear
 from keras_powersfa.paper.place_cells import experiment, scores, trials, videos
 from keras_powersfa.paper.place_cells.videos import HEAD_DIRECTION, PLACE, Video, make_walks
@@ -115,7 +116,7 @@ def test_a_small_run_writes_its_figures(tmp_path, monkeypatch):
     monkeypatch.setattr(videos, "_GRID_SIZE", 6)
     monkeypatch.setattr(videos, "_LABELLED_POSE_COUNT", 1000)
     monkeypatch.setattr(videos, "_TEST_POSITION_COUNT", 100)
-    monkeypatch.setattr(trials, "build_mobilenet", build_small_network)
+    monkeypatch.setattr(architectures, "build_mobilenet", build_small_network)
     monkeypatch.setattr(experiment, "PowerSFA", lambda count, random_state: PooledSFA(count))
     monkeypatch.setattr(experiment, "HierarchicalSFA", PooledSFA)
     record = experiment.run_experiment(tmp_path, quick=True, frames=10_000, steps=150)
